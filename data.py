@@ -1,0 +1,1207 @@
+"""Files in and out: readers, the feature cache, the run folder and the demo sets.
+
+python data.py check PATH              what a recipe collection or a parallel text holds
+python data.py demo DIR                write the drawn demo sets, in the formats that the readers take
+python data.py download multi30k DIR   fetch Multi30k's text
+"""
+
+import argparse
+import ast
+import csv
+import functools
+import gzip
+import hashlib
+import itertools
+import json
+import math
+import os
+import random
+import re
+import sys
+import tempfile
+import time
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO, Annotated, Any, Literal, TypeVar
+
+import filelock
+import ijson
+import numpy as np
+import pooch
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import tyro
+from PIL import Image, ImageDraw, ImageOps
+from tabulate import tabulate
+from torch import Tensor, nn
+from tqdm import tqdm
+
+T = TypeVar("T")
+Row = dict[str, Any]
+DataFlag = Annotated[Path, tyro.conf.arg(name="data")]  # a parameter called `data` would hide this module
+
+FORMAT = 1  # of run folders
+MAX_LINE = 1_000_000  # characters in a line or a CSV cell
+MAX_RECIPE = 100_000  # characters in a recipe
+MAX_WORDS = 250  # in a sentence
+MAX_PIXELS = 210_000_000  # in a photo
+MAX_LEFT_OUT = 0.25  # the share of records that training may skip
+
+# ------------------------------------------------- The command line -------------------------------------------------
+
+
+class InputError(Exception):
+    """Something the user can put right. Commands print it as one line."""
+
+
+def note(message: str) -> None:
+    if RANK == 0:
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(items: Iterable[T], label: str) -> Iterable[T]:
+    """A bar with an ETA, for loops that turn out to last."""
+    interval = 0.2 if sys.stderr.isatty() else 60
+    return tqdm(items, label, leave=False, delay=max(2, interval), mininterval=interval, disable=RANK > 0)
+
+
+def render(result: Row) -> str:
+    """A result as text: lists of rows become Markdown tables."""
+    parts = []
+    for name, value in result.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            rows = [{k: f"{v:.4g}" if isinstance(v, float) else v for k, v in row.items()} for row in value]
+            parts.append(f"{name}:\n{tabulate(rows, 'keys', 'github', disable_numparse=True)}\n")
+        else:
+            parts.append(f"{name}: {round(value, 3) if isinstance(value, float) else value}")
+    return "\n".join(parts)
+
+
+def main_of(doc: str | None, commands: dict[str, Callable[..., Any]], presets: dict[str, Any] | None = None) -> None:
+    """Run the command named on the command line, `train` by default. Its parameters are its flags."""
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    peek.add_argument("--json", action="store_true")
+    output, args = peek.parse_known_args()
+    verb = args.pop(0) if args and args[0] in commands else "train"
+    if verb not in commands or (args and not args[0].startswith("-") and presets):
+        print(doc, file=sys.stdout if {"-h", "--help"} & set(args) else sys.stderr)
+        sys.exit(0 if {"-h", "--help"} & set(args) else 2)
+    command, defaults = commands[verb], {}
+    if kind := command.__annotations__.get("cfg"):
+        peek.add_argument("--preset", choices=list(presets or ()))
+        peek.add_argument("--data")
+        given = peek.parse_known_args(args)[0]
+        preset = presets and presets[given.preset or (next(iter(presets)) if given.data else "demo")]
+        values = vars(preset) if issubclass(kind, type(preset)) else {}  # the preset gives defaults, and flags change them
+        defaults["cfg"] = kind(**{name: value for name, value in values.items() if value != getattr(type(preset), name)})
+    try:
+        if "RANK" in os.environ:  # started by torchrun
+            dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", timeout=dist.timedelta(hours=12))
+        text = f"{doc if verb == 'train' else command.__doc__}\n\nAdd --json to get the result as JSON."
+        options = tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone
+        result = tyro.cli(functools.partial(command, **defaults), args=args, description=text, config=options)
+        if RANK == 0 and output.json:
+            print(json.dumps(result))
+        elif RANK == 0:
+            sys.stdout.writelines(line + "\n" for line in (result if isinstance(result, list) else [render(result)]))
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        note("Interrupted. The same command resumes.")
+        sys.exit(130)
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def require(cfg: Any, positive: str, shares: str = "") -> None:
+    """Refuse settings that can only be mistakes: no number is negative, some are above 0, and shares are below 1."""
+    for name, value in vars(cfg).items():
+        if isinstance(value, int | float):
+            if not value >= 0 or (value == 0 and name in positive.split()) or (value >= 1 and name in shares.split()):
+                raise InputError(f"--{name.replace('_', '-')} cannot be {value}")
+
+
+def note_departures(cfg: Any, paper: Any) -> None:
+    own = ("preset", "data", "out", "images", "seed", "src", "tgt")
+    changed = [
+        f"{k} {v} (paper: {getattr(paper, k)})" for k, v in vars(cfg).items() if k not in own and v != getattr(paper, k)
+    ]
+    note("Departures from the paper: " + ("; ".join(changed) or "none"))
+
+
+# -------------------------- Hardware: one GPU or CPU for each process that torchrun starts --------------------------
+
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+
+
+@functools.cache
+def fast_dtype() -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively."""
+    if DEVICE.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def autocast() -> torch.autocast:
+    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=fast_dtype() == torch.bfloat16, cache_enabled=False)
+
+
+def to_device(x: Tensor) -> Tensor:
+    """Copy without waiting for the GPU's queue."""
+    return x.pin_memory().to(DEVICE, non_blocking=True) if DEVICE.type == "cuda" else x
+
+
+def my_share(batches: Sequence[T]) -> list[T]:
+    """This process's batches. The list wraps around, so that all processes take the same number of steps."""
+    return [batches[i % len(batches)] for i in range(RANK, math.ceil(len(batches) / WORLD) * WORLD, WORLD)]
+
+
+def average_gradients(parameters: Iterable[nn.Parameter]) -> None:
+    if WORLD > 1:
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        flat = torch.cat([g.flatten() for g in gradients]) / WORLD
+        dist.all_reduce(flat)
+        for gradient, part in zip(gradients, flat.split([g.numel() for g in gradients])):
+            gradient.copy_(part.view_as(gradient))
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Give every process the first one's batch-norm statistics."""
+    for buffer in model.buffers() if WORLD > 1 else ():
+        dist.broadcast(buffer, 0)
+
+
+def barrier() -> None:
+    if WORLD > 1:
+        dist.barrier()
+
+
+def first_only(work: Callable[[], Row]) -> Row:
+    """Saving and scoring are for the first process alone, while the others wait."""
+    global WORLD
+    world, WORLD = WORLD, 1
+    result = work() if RANK == 0 else {}
+    WORLD = world
+    barrier()
+    return result
+
+
+def replayed(step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A small model keeps a GPU waiting for Python, so record its kernels once for each input shape and replay them."""
+    if DEVICE.type != "cuda":
+        return step
+    graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def replay(*inputs: Tensor) -> Tensor:
+        shapes = tuple(x.shape for x in inputs)
+        if shapes not in graphs:
+            graph, slots = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step(*slots)  # libraries choose their kernels on a first, ordinary call
+                graph.capture_begin(pool)
+                graphs[shapes] = graph, slots, step(*slots)
+                graph.capture_end()
+            torch.cuda.current_stream().wait_stream(stream)
+        graph, slots, output = graphs[shapes]
+        for slot, x in zip(slots, inputs):
+            slot.copy_(x)
+        graph.replay()
+        return output.clone()
+
+    return replay
+
+
+# ------------------------------------------------- Text and photos --------------------------------------------------
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
+
+
+def stream_lines(file: IO[str], name: object) -> Iterator[str]:
+    """Lines with their endings. Only CR and LF end a line: U+2028 and the like stay inside it."""
+    try:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE or "\0" in line:
+                raise InputError(f"{name}, line {number}: not UTF-8 text of at most {MAX_LINE:,} characters a line")
+            yield line
+    except (UnicodeDecodeError, EOFError, gzip.BadGzipFile) as error:
+        raise InputError(f"{name}: cannot be read as UTF-8 text; save it as UTF-8 ({error})") from None
+
+
+def read_lines(path: Path | None) -> list[str]:
+    """The lines of a file, of a .gz file, or of standard input for None."""
+    opener: Any = gzip.open if path and path.suffix == ".gz" else open
+    with opener(path or os.dup(sys.stdin.fileno()), "rt", encoding="utf-8-sig") as file:
+        return [line.rstrip("\n") for line in stream_lines(file, path or "standard input")]
+
+
+def read_aligned(*paths: Path) -> list[list[str]]:
+    """Files whose lines belong together. Blank lines at their ends do not count."""
+    texts = [[line.strip() for line in read_lines(path)] for path in paths]
+    filled = [max((i + 1 for i, line in enumerate(text) if line), default=0) for text in texts]
+    if min(map(len, texts)) < max(filled) or not max(filled):
+        counts = ", ".join(f"{path} has {count}" for path, count in zip(paths, filled))
+        raise InputError(f"each file needs one line for each sentence, but {counts}")
+    return [text[: max(filled)] for text in texts]
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """A temporary name that becomes `path` only once it is whole, so a kill or a full disk loses nothing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def new_path(path: Path) -> Path:
+    if path.is_file() or (path.is_dir() and any(path.iterdir())):
+        raise InputError(f"{path} already exists; choose another --out")
+    return path
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with writing(path) as partial:
+        partial.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+
+
+def in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """A parallel map, for work such as decoding and hashing that releases the interpreter lock."""
+    workers = torch.get_num_threads()
+    with ThreadPoolExecutor(workers) as pool:
+        parts = pool.map(lambda part: [function(x) for x in part], batched(items, min(64, len(items) // workers + 1)))
+        return [result for part in parts for result in part]
+
+
+def batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def read_photo(path: Path, size: int = 512) -> Image.Image:
+    """An upright RGB image. A large JPEG is decoded at the smallest scale that still covers `size`."""
+    Image.MAX_IMAGE_PIXELS = None  # replaced by the check below, which only reads the header
+    try:
+        with Image.open(path) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise ValueError(f"more than {MAX_PIXELS:,} pixels")
+            file.draft("RGB", (size, size))
+            image = ImageOps.exif_transpose(file)
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(f"{path}: unreadable photo ({error})") from None
+    if image.mode.startswith("I"):  # 16-bit grey
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def square(image: Image.Image, size: int) -> Image.Image:
+    return ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
+
+
+def read_pixels(paths: Sequence[Path], size: int) -> Tensor:
+    """The photos' central squares, (photos, 3, size, size) in [-1, 1]."""
+    pixels = np.stack(in_threads(lambda path: np.asarray(square(read_photo(path, size), size)), paths))
+    return to_device(torch.from_numpy(pixels)).permute(0, 3, 1, 2) / 127.5 - 1
+
+
+def to_images(pixels: Tensor) -> list[Image.Image]:
+    arrays = ((pixels.float().clamp(-1, 1) + 1) * 127.5).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+    return [Image.fromarray(array) for array in arrays]
+
+
+def file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+
+
+def photos_under(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    endings = {*Image.registered_extensions(), ".heic"} - {".pdf", ".h5", ".hdf"}
+    found = (Path(root, name) for root, _, names in os.walk(folder, followlinks=True) for name in names)
+    return sorted(path for path in found if path.suffix.lower() in endings and not path.name.startswith("."))
+
+
+class PhotoFinder:
+    """Finds the photo that a list names, anywhere under a folder and whatever its letter case or extension."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @functools.cached_property
+    def by_stem(self) -> dict[str, list[Path]]:
+        index: dict[str, list[Path]] = {}
+        for path in photos_under(self.folder):
+            index.setdefault(unicodedata.normalize("NFC", path.stem).casefold(), []).append(path)
+        return index
+
+    def __call__(self, name: str) -> Path:
+        """The path need not exist."""
+        plain = Path(re.sub(r"#\d+$", "", name).replace("\\", "/"))  # Ambiguous COCO's names end in #id
+        if os.path.isfile(self.folder / plain):
+            return self.folder / plain
+        key = Path(unicodedata.normalize("NFC", str(plain)).casefold())
+        found = self.by_stem.get(key.name) or self.by_stem.get(key.stem, [])
+        if not plain.is_absolute() and key.parent.name:  # a namesake in another folder is another photo
+            found = [path for path in found if path.parent.name.casefold() == key.parent.name]
+        if len(found) > 1 and len(set(map(file_digest, found))) > 1:
+            raise InputError(f"the photo name {name!r} fits both {found[0]} and {found[1]}")
+        return found[0] if found else self.folder / plain
+
+
+def inspect_photos(paths: Sequence[Path]) -> dict[Path, str | InputError]:
+    """For each photo, the digest of its bytes, or why it cannot be used."""
+
+    def inspect(path: Path) -> str | InputError:
+        try:
+            read_photo(path, 8)
+        except InputError as error:
+            return error if os.path.isfile(path) else InputError(f"{path}: missing photo")
+        return file_digest(path)
+
+    return dict(zip(paths, in_threads(inspect, paths)))
+
+
+def leave_out(problems: Sequence[str], lost: int, total: int, source: object) -> None:
+    for problem in problems:
+        note(f"Left out: {problem}")
+    if lost > MAX_LEFT_OUT * total:
+        raise InputError(f"{source}: {lost} of {total} records cannot be used; mend or remove those named above")
+
+
+# ------------------ Recipes: every format yields rows, and one function turns a row into a recipe -------------------
+
+
+@dataclass(slots=True)
+class Recipe:
+    id: str = ""
+    title: str = ""
+    ingredients: list[str] = field(default_factory=list)
+    steps: list[str] = field(default_factory=list)
+    photos: list[Path] = field(default_factory=list)
+    split: str = "train"
+    names: list[str] | None = None  # bare ingredient names, where the data gives them
+
+
+COLUMNS = {
+    "id": ("id", "recipeid", ""),
+    "title": ("title", "name", "recipename", "recipetitle", "recipe"),
+    "ingredients": ("ingredients", "ingredient", "recipeingredient"),
+    "steps": ("instructions", "steps", "directions", "method", "recipeinstructions"),
+    "photos": ("images", "image", "photos", "photo", "imagename", "imagepath", "picture"),
+    "split": ("split", "partition"),
+}
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+UNITS = set(
+    "a about an and bag bottle box bunch c can chopped clove coarsely cold crushed cup dash diced divided dried drop "
+    "extra finely for fresh freshly g gram grated ground halved head inch jar kg l large lb lightly liter litre "
+    "medium minced ml more of optional or ounce oz package packed peeled piece pinch pint plus pound qt quart "
+    "shredded slice sliced small sprig stalk stick tablespoon taste tbsp teaspoon thinly to tsp virgin whole".split()
+)
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"[^\W\d_¼-¾⅐-⅞]+", text.lower())
+
+
+def ingredient_names(recipe: Recipe) -> list[str]:
+    """ "3/4 cup dried cranberry beans, rinsed" is "cranberry beans": no amount, unit, aside or preparation."""
+    if recipe.names is None:
+        recipe.names = []
+        for line in recipe.ingredients:
+            clauses = re.split(r"[,;:]| or | for | plus ", re.sub(r"\([^()]*\)", " ", line))
+            kept = (
+                [w for w in words(c) if not {w, w.removesuffix("s"), w.removesuffix("es")} & UNITS] for c in clauses
+            )
+            recipe.names += [" ".join(name) for name in itertools.islice(filter(None, kept), 1)]
+    return recipe.names
+
+
+@functools.cache
+def column(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def as_list(value: Any, separators: str = "\r\n") -> list[str]:
+    """A field as a list of texts: from a list, a list written into a cell, or one item a line."""
+    if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*(['"].*)?\]\s*""", value, re.DOTALL):
+        value = ast.literal_eval(value.strip())
+    if not isinstance(value, list):
+        value = [value] if isinstance(value, dict) else re.split(f"[{separators}]", "" if value is None else str(value))
+    texts = (item["text"] if isinstance(item, dict) else item for item in value if item is not None)
+    return [text for item in texts if (text := unicodedata.normalize("NFC", str(item)).strip())]
+
+
+def to_recipe(row: Any, where: str, find: Callable[[str], Path]) -> Recipe:
+    if not isinstance(row, dict):
+        raise InputError(f"{where}: expected an object with a title, ingredients or instructions")
+    cells = {column(name): value for name, value in row.items()}
+    value = {name: next((cells[a] for a in aliases if a in cells), None) for name, aliases in COLUMNS.items()}
+    try:
+        id_, title, split = (" ".join(as_list(value[name])) for name in ("id", "title", "split"))
+        ingredients, steps = as_list(value["ingredients"]), as_list(value["steps"])
+        photos = as_list(value["photos"], "\r\n;|")
+    except (SyntaxError, ValueError, KeyError, RecursionError) as error:
+        raise InputError(f"{where}: a list in this record cannot be read ({error!r})") from None
+    if sum(map(len, [title, *ingredients, *steps])) > MAX_RECIPE:
+        raise InputError(f"{where}: a recipe may hold {MAX_RECIPE:,} characters")
+    if split and split.lower() not in SPLITS:
+        raise InputError(f"{where}: the split is {split!r}; use train, val or test")
+    id_ = id_ or digest(title, ingredients, steps, photos)[:10]
+    split = SPLITS[split.lower()] if split else {0: "test", 1: "val"}.get(int(digest(id_), 16) % 10, "train")
+    return Recipe(id_, title, ingredients, steps, [find(name) for name in photos], split, row.get("_names"))
+
+
+def json_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """JSON Lines, one array or one object, streamed."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+        file.seek(3 * start.startswith(b"\xef\xbb\xbf"))
+        prefix = "item" if start[file.tell() :].lstrip().startswith(b"[") else ""
+        number, mark = 0, 0
+
+        class Bounded:
+            def read(self, size: int) -> bytes:
+                if file.tell() - mark > 10 * MAX_LINE:
+                    raise InputError(f"{path}, record {number + 1}: a recipe may hold {MAX_RECIPE:,} characters")
+                return file.read(size)
+
+        try:
+            for number, row in enumerate(ijson.items(Bounded(), prefix, multiple_values=True, buf_size=4096), 1):
+                mark = file.tell()
+                yield f"{path}, record {number}", row
+        except (ijson.JSONError, UnicodeDecodeError) as error:
+            reason = str(error).splitlines()[0][:80]
+            raise InputError(f"{path}, record {number + 1}: not valid JSON in UTF-8 ({reason})") from None
+
+
+def csv_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """The header is the first line that names two known columns, and that settles the separator."""
+    known = {alias for aliases in COLUMNS.values() for alias in aliases if alias}
+    csv.field_size_limit(MAX_LINE)
+    with path.open(encoding="utf-8-sig") as file:
+        lines, number, above = stream_lines(file, path), 0, 0
+        for above, line in enumerate(lines, 1):  # noqa: B007
+            headers = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in ",;\t|"}
+            if marks := [mark for mark, header in headers.items() if len(known & set(map(column, header))) > 1]:
+                break
+        else:
+            raise InputError(f"{path}: found no header with columns such as title, ingredients, instructions, images")
+        header = headers[marks[0]]
+        if twice := [name for name, count in Counter(map(column, header)).items() if count > 1 and name in known]:
+            raise InputError(f"{path}: two columns are named {twice[0]!r}")
+        rows = csv.reader(lines, delimiter=marks[0], skipinitialspace=True, strict=True)
+        try:
+            for number, cells in enumerate(rows, 1):
+                if "".join(cells[len(header) :]).strip():
+                    raise csv.Error("more cells than the header has; quote cells that hold the separator")
+                if "".join(cells).strip() and cells != header:
+                    yield f"{path}, row {above + number}", dict(reversed(list(zip(header, cells))))
+        except csv.Error as error:
+            raise InputError(f"{path}, line {above + rows.line_num}: {error}") from None
+
+
+def recipe1m_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """layer1.json, joined to its photos and ingredient names. Most of its recipes have no photo and are passed by."""
+    folder, where = path.parent, str(path)
+    photos: dict[str, list[str]] = {}
+    names: dict[str, list[str]] = {}
+    try:
+        for where, row in json_rows(next(iter(sorted(folder.glob("layer2*.json"))[-1:]), folder / "layer2.json")):  # noqa: B007
+            photos[row["id"]] = [image["id"] for image in row["images"]]
+        for where, row in json_rows(folder / "det_ingrs.json") if (folder / "det_ingrs.json").exists() else ():  # noqa: B007
+            if photos.get(row["id"]):
+                valid = itertools.compress(row["ingredients"], row["valid"])
+                names[row["id"]] = [sys.intern(" ".join(words(name["text"]))) for name in valid]
+        levels = {split: f"{split}/" if (folder / split).is_dir() else "" for split in ("train", "val", "test")}
+        for where, row in json_rows(path):
+            if ids := photos.pop(row["id"], None):
+                images = [f"{levels[row['partition']]}{'/'.join(name[:4])}/{name}" for name in ids]
+                yield where, row | {"images": images, "_names": names.pop(row["id"], None)}
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{where}: not a Recipe1M record ({error!r})") from None
+
+
+READERS = {".jsonl": json_rows, ".ndjson": json_rows, ".json": json_rows, ".csv": csv_rows, ".tsv": csv_rows}
+
+
+def recipe_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    files = [p for p in sorted(path.iterdir()) if p.suffix.lower() in READERS and not p.name.startswith((".", "~"))]
+    files = [p for p in files if p.stem.lower() in ("layer1", "recipes")] or files
+    if len(files) != 1:
+        raise InputError(
+            f"{path}: expected one .jsonl, .json or .csv file of recipes, found {len(files)}; name the file"
+        )
+    return files[0]
+
+
+def read_recipes(path: Path | str, limit: int = 0) -> list[Recipe]:
+    """Every recipe of a collection, or the first `limit`. Photos are located but not opened."""
+    path = recipe_file(Path(path))
+    rows = recipe1m_rows if path.name == "layer1.json" else READERS.get(path.suffix.lower(), csv_rows)
+    find, recipes = PhotoFinder(path.parent), {}
+    for where, row in itertools.islice(rows(path), limit or None):
+        recipe = to_recipe(row, where, find)
+        if recipes.setdefault(recipe.id, recipe) != recipe:
+            raise InputError(f"{where}: the id {recipe.id!r} already belongs to another recipe")
+    if not any(r.title or r.ingredients or r.steps for r in recipes.values()):
+        raise InputError(f"{path}: found no recipe with a title, ingredients or instructions")
+    return list(recipes.values())
+
+
+def read_recipe(path: Path) -> Recipe:
+    """One recipe: a file in any collection format, or plain text as title, blank line, ingredients, blank line, steps."""
+    if path.suffix.lower() not in READERS:
+        title, _, rest = "\n".join(read_lines(path)).strip().partition("\n")
+        parts = dict(zip(("ingredients", "steps"), re.split(r"\n\s*\n", rest.strip(), maxsplit=1)))
+        return to_recipe({"title": title, **parts}, str(path), Path)
+    recipes = read_recipes(path, 2)
+    if len(recipes) > 1:
+        raise InputError(f"{path}: expected one recipe, found several")
+    return recipes[0]
+
+
+def audit(recipes: Sequence[Recipe]) -> tuple[list[Recipe], list[tuple[str, str]]]:
+    """The recipes that make sound pairs, and each (kind of fault, message). Of two copies, the held-out one stays."""
+    photos = inspect_photos([path for recipe in recipes for path in recipe.photos])
+    owners: dict[str, Recipe] = {}
+    sound, faults = {}, []
+
+    def is_copy(key: str, recipe: Recipe, what: str) -> bool:
+        if (owner := owners.setdefault(key, recipe)) is not recipe:
+            kind = "leak across splits" if owner.split != recipe.split else f"duplicate {what}"
+            faults.append((kind, f"recipe {recipe.id} ({recipe.split}): same {what} as {owner.id} ({owner.split})"))
+        return owner is not recipe
+
+    for recipe in sorted(recipes, key=lambda r: ("test", "val", "train").index(r.split)):
+        if not (recipe.photos and (recipe.title or recipe.ingredients or recipe.steps)):
+            lacks = "text" if recipe.photos else "photo"
+            faults.append((f"no {lacks}", f"recipe {recipe.id}: no {lacks}"))
+            continue
+        kept = []
+        for path in recipe.photos:
+            if isinstance(found := photos[path], InputError):
+                faults.append(
+                    (f"{'unreadable' if os.path.isfile(path) else 'missing'} photo", f"recipe {recipe.id}: {found}")
+                )
+            elif not is_copy(found, recipe, "photo"):
+                kept.append(path)
+        if kept and not is_copy(digest(recipe.title.lower(), recipe.ingredients, recipe.steps), recipe, "recipe"):
+            sound[recipe.id] = replace(recipe, photos=kept)
+    return [sound[recipe.id] for recipe in recipes if recipe.id in sound], faults
+
+
+def read_pairs(path: Path | str, limit: int = 0) -> list[Recipe]:
+    """The recipes to train or score on. Every record and photo left out is named."""
+    recipes = read_recipes(path, limit)
+    sound, faults = audit(recipes)
+    leave_out([message for _, message in faults], len(recipes) - len(sound), len(recipes), path)
+    return sound
+
+
+# -------------------------------------------------- Parallel text ---------------------------------------------------
+
+
+@dataclass
+class Sentences:
+    """One split. Line i of each list belongs to sentence i."""
+
+    source: list[str]  # lowercased and tokenised
+    target: list[str]
+    image_names: list[str]  # empty without an image list
+    file: Path
+
+
+@functools.cache
+def moses(language: str) -> tuple[Any, Any, Any]:
+    import sacremoses
+
+    return (
+        sacremoses.MosesPunctNormalizer(language),
+        sacremoses.MosesTokenizer(language),
+        sacremoses.MosesDetokenizer(language),
+    )
+
+
+def tokenise(line: str, language: str) -> str:
+    """Lowercase, normalise and tokenise, as Multi30k's *.lc.norm.tok.* files are."""
+    normaliser, tokeniser, _ = moses(language)
+    if "&apos;" in line or "&quot;" in line:  # tokenised already
+        line = detokenise(line, language)
+    return tokeniser.tokenize(normaliser.normalize(unicodedata.normalize("NFC", line).lower()), return_str=True)
+
+
+def detokenise(line: str, language: str) -> str:
+    return moses(language)[2].detokenize(line.split())
+
+
+def check_lengths(lines: Sequence[str], name: object) -> None:
+    for number, line in enumerate(lines, 1):
+        if len(line) > 20 * MAX_WORDS or len(line.split()) > MAX_WORDS:
+            raise InputError(f"{name}, line {number}: over {MAX_WORDS} words; put one sentence on each line")
+
+
+def text_files(path: Path) -> dict[str, dict[str, Path]]:
+    """split -> language -> file, from a plain folder or from anywhere in the multi30k/dataset repository."""
+    pattern = r"(train|val|valid|dev|test[\w-]*)(?:\.lc\.norm\.tok)?\.(?!txt)([a-z]{2,3})(?:\.gz)?"
+    for folder in (path, path / "tok", path / "task1/tok", path / "data/task1/tok", path / "../tok"):
+        files: dict[str, dict[str, Path]] = {}
+        for file in sorted(folder.iterdir(), reverse=True) if folder.is_dir() else ():
+            if match := re.fullmatch(pattern, file.name.lower()):
+                files.setdefault(SPLITS.get(match[1], match[1]), {})[match[2]] = file
+        if files:
+            return dict(sorted(files.items(), key=lambda item: (item[0].startswith("test"), item[0])))
+    raise InputError(f"{path}: found no parallel text such as train.en, train.de, val.en, val.de")
+
+
+def image_list(text: Path) -> Path | None:
+    folder, split = text.parent, text.name.split(".")[0]
+    lists = [folder / f"{split}.images", *(folder / up / f"image_splits/{split}.txt" for up in (".", ".."))]
+    return next(filter(Path.exists, lists), None)
+
+
+def read_parallel(path: Path | str, src: str, tgt: str) -> dict[str, Sentences]:
+    """Every split that has both languages."""
+    splits = {}
+    for split, files in text_files(Path(path)).items():
+        if src not in files or tgt not in files:
+            note(f"Left out: {split}, which has only {', '.join(files)}")
+            continue
+        source, target, *names = read_aligned(files[src], files[tgt], *filter(None, [image_list(files[src])]))
+        sides = {}
+        for language, lines in {src: source, tgt: target}.items():
+            check_lengths(lines, files[language])
+            sides[language] = lines if ".tok." in files[language].name else [tokenise(x, language) for x in lines]
+        splits[split] = Sentences(sides[src], sides[tgt], names[0] if names else [], files[src])
+    if not splits:
+        raise InputError(f"{path}: no split has both .{src} and .{tgt} files")
+    return splits
+
+
+def complete_pairs(text: Sentences) -> list[int]:
+    """The lines to train on: those with both sides."""
+    sides = [(bool(source), bool(target)) for source, target in zip(text.source, text.target)]
+    halves = [f"{text.file}, line {i + 1}: one language is blank" for i, pair in enumerate(sides) if sum(pair) == 1]
+    leave_out(halves, len(halves), sum(map(any, sides)), text.file)
+    return [i for i, pair in enumerate(sides) if all(pair)]
+
+
+def usual_casing(path: Path | str, language: str) -> dict[str, str]:
+    """lowercase word -> how the training text usually writes it inside a sentence."""
+    file = text_files(Path(path))["train"][language]
+    raw = file.parent.parent / f"raw/train.{language}.gz"
+    lines = read_lines(raw if ".tok." in file.name and raw.exists() else file)
+    counts = Counter(word for line in lines for word in re.findall(r"\w+", line)[1:])
+    usual = {word.lower(): word for word, _ in reversed(counts.most_common())}
+    return {lower: word for lower, word in usual.items() if lower != word}
+
+
+def find_photos(splits: dict[str, Sentences], folder: Path | str) -> dict[str, list[Path | None]]:
+    """Each sentence's photo, or None: <split>/<line number>.png as diffusion_images.py writes, or by the image list."""
+    find = PhotoFinder(Path(folder))
+    numbered = any(path.stem.isdigit() for split in splits for path in Path(folder, split).glob("*.png"))
+    named = {}
+    for split, text in splits.items():
+        if numbered and (Path(folder, "settings.json").exists() or not text.image_names):
+            named[split] = [Path(folder, split, f"{line + 1}.png") for line in range(len(text.source))]
+        else:
+            named[split] = [find(name) if name else Path() for name in text.image_names or [""] * len(text.source)]
+    state = inspect_photos([path for path in dict.fromkeys(itertools.chain(*named.values())) if os.path.isfile(path)])
+    if not state:
+        raise InputError(f"{folder}: holds no photo named in the image lists, and no <split>/<line number>.png")
+    broken = [str(error) for error in state.values() if isinstance(error, InputError)]
+    leave_out(broken, len(broken), len(state), folder)
+    return {split: [p if isinstance(state.get(p), str) else None for p in paths] for split, paths in named.items()}
+
+
+# ----------------------------------- Pretrained encoders and their feature cache ------------------------------------
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("CROSSMODAL_CACHE") or pooch.os_cache("crossmodal"))
+
+
+def pretrained(loader: Any, name: str, **options: Any) -> Any:
+    """`loader.from_pretrained`, for a hub id or a folder, asking the network only for what is not on disk."""
+    import huggingface_hub
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        try:
+            return loader.from_pretrained(name, local_files_only=True, trust_remote_code=False, **options)
+        except (OSError, ValueError, TypeError, AttributeError):
+            if os.path.isdir(name):
+                raise
+            huggingface_hub.model_info(name, timeout=10)  # fails at once, where a download would keep retrying
+            return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # the hub, its HTTP client and each model class raise their own kinds
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise InputError(
+            f"cannot load the model {name} ({reason}); download it elsewhere and pass its folder"
+        ) from None
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Tells models apart by a sample of every tensor."""
+    return digest([x.flatten()[:: x.numel() // 64 + 1].tolist() for x in model.state_dict().values()])
+
+
+class Encoder:
+    """A frozen model from the hub or a folder, with its own preprocessing: CLIP-like, vision-only or text-only."""
+
+    def __init__(self, name: str, dtype: torch.dtype | None = None) -> None:
+        import transformers
+
+        self.name, self.classes = name, transformers
+        self.model = pretrained(transformers.AutoModel, name, dtype=dtype or fast_dtype())
+        self.model.requires_grad_(False).eval().to(DEVICE)
+        self.two_towers = hasattr(self.model, "get_text_features")
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        return pretrained(self.classes.AutoImageProcessor, self.name)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return pretrained(self.classes.AutoTokenizer, self.name)
+
+    def pixels(self, images: Sequence[Image.Image]) -> Tensor:
+        return self.processor(list(images), return_tensors="pt")["pixel_values"].to(DEVICE, self.model.dtype)
+
+    def patches(self, images: Sequence[Image.Image]) -> Tensor:
+        """(images, patches, width)"""
+        hidden = (self.model.vision_model if self.two_towers else self.model)(self.pixels(images)).last_hidden_state
+        return hidden.flatten(2).mT if hidden.ndim == 4 else hidden
+
+    def photos(self, images: Sequence[Image.Image]) -> Tensor:
+        """(images, width), of unit length"""
+        pooled = (
+            self.model.get_image_features(self.pixels(images)).pooler_output
+            if self.two_towers
+            else self.patches(images).mean(1)
+        )
+        return nn.functional.normalize(pooled.float())
+
+    def texts(self, texts: Sequence[str]) -> Tensor:
+        """(texts, width), of unit length. Text past the model's context is not read."""
+        length = min(512, self.model.config.get_text_config().max_position_embeddings, self.tokenizer.model_max_length)
+        padding = "max_length" if "siglip" in self.model.config.model_type else True  # SigLIP pools the last position
+        tokens = self.tokenizer(
+            list(texts), padding=padding, truncation=True, max_length=length, return_tensors="pt"
+        ).to(DEVICE)
+        if self.two_towers:
+            pooled = self.model.get_text_features(**tokens).pooler_output
+        else:
+            pooled = (self.model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
+        return nn.functional.normalize(pooled.float())
+
+    def identity(self, side: Literal["photos", "texts"]) -> str:
+        """Changes whenever the features would."""
+        preprocessing = (
+            self.processor.to_dict() if side == "photos" else self.tokenizer("A pinch of Salt, café")["input_ids"]
+        )
+        return digest(weights_digest(self.model), preprocessing)
+
+
+@dataclass
+class Features:
+    """Rows of a memory-mapped float16 file, read only when indexed."""
+
+    store: np.ndarray
+    rows: np.ndarray
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return to_device(torch.from_numpy(np.take(self.store, self.rows[index], axis=0)))
+
+
+def cached(name: str, items: Sequence[T], compute: Callable[[Sequence[T]], Tensor], batch: int = 16) -> Features:
+    """`compute(items)` for photos (paths) or texts, each computed once, ever.
+
+    A row is filed under the digest of its item's content, in a folder named for the computation, so it cannot go
+    stale. Rows are written before their keys, so a kill loses one batch at most.
+    """
+    folder = cache_folder() / "features" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    index, store, shape, lock = folder / "keys", folder / "rows.f16", folder / "shape.json", folder / "lock"
+    index.touch()
+    keys = in_threads(lambda item: file_digest(item) if isinstance(item, Path) else digest(item), items)
+
+    def rows() -> dict[str, int]:
+        return {key: row for row, key in reversed(list(enumerate(re.findall(".{32}", index.read_text()))))}
+
+    known = rows()
+    barrier()
+    missing = list({key: item for key, item in zip(keys, items) if key not in known}.items())
+    for part in progress(batched(missing, batch)[RANK::WORLD], f"Caching {len(missing)} features"):
+        with torch.no_grad():
+            values = compute([item for _, item in part]).half().cpu().numpy()
+        if not np.isfinite(values).all():
+            raise InputError(f"the encoder gave NaN or overflowed near {part[0][1]}")
+        with filelock.FileLock(lock), index.open("r+b") as key_file, store.open("ab") as row_file:
+            count = index.stat().st_size // 32
+            if count == 0:
+                write_lines(shape, [json.dumps(values.shape[1:])])
+            row_file.truncate(count * values[0].nbytes)
+            row_file.write(values.tobytes())
+            row_file.flush()
+            os.fsync(row_file.fileno())
+            key_file.seek(count * 32)
+            key_file.write("".join(key for key, _ in part).encode())
+    barrier()
+    known = rows()
+    size = (max(known.values()) + 1, *json.loads(shape.read_text()))
+    return Features(np.memmap(store, np.float16, "r", shape=size), np.array([known[key] for key in keys]))
+
+
+# -------------------------------------------------- The run folder --------------------------------------------------
+
+
+@contextmanager
+def claim(folder: Path, file: str, settings: Row) -> Iterator[None]:
+    """Hold `folder` for one job: it is new, or was started with the same settings, and nobody else is using it."""
+    settings = json.loads(json.dumps({"format": FORMAT, **settings}, default=str))
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    if RANK == 0:
+        if (folder / file).exists():
+            before = check_format(json.loads((folder / file).read_text(encoding="utf-8")), folder)
+            names = [
+                k for k in before | settings if before.get(k) != settings.get(k) and k not in ("out", "data", "images")
+            ]
+            if changes := [f"{name} was {before.get(name)}, now {settings.get(name)}" for name in names]:
+                raise InputError(f"{folder} was made with other settings ({'; '.join(changes)}); choose another --out")
+        elif folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+            raise InputError(f"{folder} already holds other files; choose a new or empty --out")
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"{folder} is in use by another process") from None
+    try:
+        if RANK == 0 and not (folder / file).exists():
+            write_lines(folder / file, [json.dumps(settings, indent=1)])
+        barrier()
+        yield
+    finally:
+        lock.release()
+
+
+def check_format(record: Row, folder: Path) -> Row:
+    if record.get("format", 0) > FORMAT:
+        raise InputError(
+            f"{folder} has format version {record['format']}; this release reads up to {FORMAT}, so upgrade"
+        )
+    return record
+
+
+class Checkpoint:
+    """Keeps models and optimisers safe between epochs. Made again on the same folder, it puts them back."""
+
+    def __init__(self, folder: Path, seed: int, **parts: Any) -> None:
+        self.folder, self.seed, self.parts = folder, seed, parts
+        self.history: list[Row] = []  # a row for each finished epoch
+        self.extra: dict[str, Any] = {}  # other tensors worth keeping, such as the best weights so far
+        self.next_save = self.started = time.perf_counter()
+        if (folder / "checkpoint.pt").exists():
+            saved = torch.load(folder / "checkpoint.pt", DEVICE, weights_only=True)
+            self.history, self.extra = saved["history"], saved["extra"]
+            for name, part in parts.items():
+                part.load_state_dict(saved[name])
+            note(f"Resuming {folder} after {len(self.history)} epochs")
+        barrier()
+
+    def epochs(self, stage: str, count: int) -> Iterator[tuple[int, torch.Generator]]:
+        """The epochs still to run, each seeded afresh, with a generator that all processes share for shuffling."""
+        for epoch in range(sum(row["stage"] == stage for row in self.history), count):
+            self.started, self.left = time.perf_counter(), count - epoch - 1
+            torch.manual_seed(int(digest(self.seed, stage, epoch, RANK)[:15], 16))
+            yield epoch, torch.Generator().manual_seed(int(digest(self.seed, stage, epoch)[:15], 16))
+
+    def log(self, stage: str, epoch: int, values: dict[str, Any]) -> None:
+        """End an epoch. Saving waits a little where it would take over a twentieth of the time."""
+        values = {name: float(value) for name, value in values.items()}
+        if not all(map(math.isfinite, values.values())):
+            raise InputError(f"{stage}, epoch {epoch + 1}: the loss is not finite; the last good checkpoint is kept")
+        values["seconds"] = time.perf_counter() - self.started
+        self.history.append({"stage": stage, "epoch": epoch + 1, **values})
+        shown = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
+        note(f"{stage}, epoch {epoch + 1}: {shown} (at most {tqdm.format_interval(self.left * values['seconds'])} left)")
+        if RANK == 0:
+            write_lines(self.folder / "metrics.jsonl", map(json.dumps, self.history))
+        if RANK == 0 and (start := time.perf_counter()) >= self.next_save:
+            state = {name: part.state_dict() for name, part in self.parts.items()}
+            with writing(self.folder / "checkpoint.pt") as partial:
+                try:
+                    torch.save(state | {"history": self.history, "extra": self.extra}, partial)
+                except RuntimeError:
+                    raise InputError(f"cannot write {partial}; is the disk full? The last checkpoint is kept") from None
+            self.next_save = start + 20 * (time.perf_counter() - start)
+
+
+def snapshot(model: nn.Module) -> dict[str, Tensor]:
+    return {name: value.detach().clone() for name, value in model.state_dict().items()}
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor], **record: Any) -> None:
+    """Tensors and all that is needed to use them, in one file."""
+    metadata = {"crossmodal": json.dumps({"format": FORMAT, **record}, default=str)}
+    with writing(path) as partial:
+        partial.write_bytes(safetensors.torch.save({k: v.contiguous().cpu() for k, v in tensors.items()}, metadata))
+
+
+def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Row]:
+    if not path.exists():
+        raise InputError(f"{path.parent} is not a finished run: it has no {path.name}")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            record = check_format(json.loads((file.metadata() or {})["crossmodal"]), path.parent)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise InputError(f"{path}: damaged, or not written by crossmodal ({error})") from None
+    if record["kind"] != kind:
+        raise InputError(f"{path.parent} is a run of {record['kind']}, not of {kind}")
+    return tensors, record
+
+
+def read_results(folder: Path) -> Row | None:
+    """A finished run's results."""
+    path = folder / "results.json"
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+
+
+def finish(folder: Path, results: Row) -> Row:
+    write_lines(folder / "results.json", [json.dumps(results, indent=1)])
+    (folder / "checkpoint.pt").unlink(missing_ok=True)
+    note(f"Saved in {folder}")
+    return results
+
+
+# --------------------------- The demo sets, drawn from a seed so that the truth is known ----------------------------
+
+FOODS = {
+    "tomato": "#d62718", "spinach": "#1d7a2a", "corn": "#f7d917", "carrot": "#f5820d",
+    "beetroot": "#8e1a78", "lentil": "#5c3317", "pea": "#9be04a", "salmon": "#ff9fa8",
+}  # fmt: skip
+DISH_MEANING = {"base": list(FOODS), "topping": list(FOODS), "sauce": list(FOODS), "cut": ["cubes", "strips", "rings"]}
+DISH_SHAPE = {
+    "plate": ["round", "square"], "glaze": ["white", "skyblue", "silver"],
+    "table": ["black", "navy", "teal", "slategray"], "x": ["13", "16", "19"], "y": ["13", "16", "19"],
+}  # fmt: skip
+COLOURS = {
+    "red": ("#e83030", "roter"),
+    "green": ("#30d040", "grüner"),
+    "blue": ("#3860ff", "blauer"),
+    "yellow": ("#f0e030", "gelber"),
+}
+FIGURES = {"circle": "Kreis", "square": "Würfel", "triangle": "Keil"}
+
+
+def draw_dish(
+    base: str, topping: str, sauce: str, cut: str, plate: str, glaze: str, table: str, x: str, y: str
+) -> Image.Image:
+    """32 x 32 pixels. The first four arguments are the meaning, the rest the shape."""
+    image = Image.new("RGB", (128, 128), table)
+    pen = ImageDraw.Draw(image)
+
+    def box(wide: int, high: int, right: int = 0, down: int = 0) -> list[int]:
+        return [
+            4 * (int(x) + right - wide),
+            4 * (int(y) + down - high),
+            4 * (int(x) + right + wide) - 1,
+            4 * (int(y) + down + high) - 1,
+        ]
+
+    pen.rounded_rectangle(box(13, 13), 50 if plate == "round" else 8, glaze)
+    pen.ellipse(box(10, 10), FOODS[base])
+    if cut == "rings":
+        pen.ellipse(box(8, 8), outline=FOODS[topping], width=10)
+    for piece in {
+        "cubes": [(2, 2, i, j) for i in (-5, 5) for j in (-5, 5)],
+        "strips": [(7, 1, 0, -5), (7, 1, 0, 5)],
+    }.get(cut, []):
+        pen.rectangle(box(*piece), FOODS[topping])
+    pen.ellipse(box(3, 3), FOODS[sauce])
+    return image.reduce(4)
+
+
+def write_dishes(folder: Path, rng: random.Random) -> None:
+    """1,008 different recipes. A photo's name lists the arguments that drew it."""
+    meanings = [m for m in itertools.product(*DISH_MEANING.values()) if len(set(m)) == 4]
+    rng.shuffle(meanings)
+    (folder / "images").mkdir(parents=True)
+    rows = []
+    for number, (base, topping, sauce, cut) in enumerate(meanings):
+        split = "test" if number < 150 else "val" if number < 300 else "train"
+        shapes = rng.sample(list(itertools.product(*DISH_SHAPE.values())), 4 if split == "train" else 1)
+        names = ["-".join((base, topping, sauce, cut, *shape)) for shape in shapes]
+        for name in names:
+            draw_dish(*name.split("-")).save(folder / f"images/{name}.png")
+        row = {"id": f"dish{number}", "title": f"{base} stew with {topping} {cut} and {sauce} sauce".capitalize()}
+        ingredients = [f"2 cups {base} stew", f"100 g {topping} {cut}", f"1 tbsp {sauce} sauce"]
+        steps = [f"Simmer the {base}.", f"Cut the {topping} into {cut}.", f"Finish with {sauce} sauce."]
+        images = [f"images/{name}.png" for name in names]
+        rows.append(row | {"ingredients": ingredients, "instructions": steps, "images": images, "split": split})
+    write_lines(folder / "recipes.jsonl", map(json.dumps, rows))
+
+
+def draw_object(colour: str, figure: str, right: int, down: int) -> Image.Image:
+    """One 16 x 16 quarter of a scene."""
+    image = Image.new("RGB", (64, 64))
+    pen, x, y = ImageDraw.Draw(image), 8 + 4 * right, 8 + 4 * down
+    if figure == "triangle":
+        pen.polygon([(x, y + 47), (x + 47, y + 47), (x + 24, y)], COLOURS[colour][0])
+    else:
+        (pen.ellipse if figure == "circle" else pen.rectangle)((x, y, x + 47, y + 47), COLOURS[colour][0])
+    return image.reduce(4)
+
+
+def write_scenes(folder: Path, rng: random.Random, complete: bool = False) -> None:
+    """Captions leave objects out unless `complete`, and say "coloured" where only the picture tells which colour."""
+    (folder / "images").mkdir(parents=True)
+    for split, count in {"train": 3000, "val": 200, "test": 300}.items():
+        rows = []
+        for number in range(count):
+            objects = [(rng.choice(list(COLOURS)), figure) for figure in rng.sample(list(FIGURES), rng.randint(1, 3))]
+            image = Image.new("RGB", (32, 32))
+            for item, corner in zip(objects, rng.sample([(0, 0), (16, 0), (0, 16), (16, 16)], 3)):
+                image.paste(draw_object(*item, rng.randint(-1, 1), rng.randint(-1, 1)), corner)
+            image.save(folder / f"images/{split}{number}.png")
+            named = objects if complete else objects[: rng.randint(1, 2)]
+            vague = rng.randrange(len(named)) if rng.random() < 0.5 else None
+            english = " and ".join(f"a {'coloured' if i == vague else c} {f}" for i, (c, f) in enumerate(named))
+            german = " und ".join(f"ein {COLOURS[c][1]} {FIGURES[f]}" for c, f in named)
+            rows.append((f"A{english[1:]}.", f"E{german[1:]}.", f"{split}{number}.png"))
+        for ending, lines in zip(("en", "de", "images"), zip(*rows)):
+            write_lines(folder / f"{split}.{ending}", lines)
+
+
+DEMOS = {
+    "dishes": write_dishes,
+    "scenes": write_scenes,
+    "scenes-complete": functools.partial(write_scenes, complete=True),
+}
+
+
+def demo_set(name: str, root: Path | None = None) -> Path:
+    """The folder of a demo set, drawn on first use."""
+    folder = (root or cache_folder() / "demo-1") / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.parent / ".lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        if not folder.exists():
+            DEMOS[name](Path(scratch, name), random.Random(name))  # type: ignore[operator]
+            Path(scratch, name).rename(folder)
+    note(f"The drawn demo set '{name}' is in {folder}")
+    return folder
+
+
+# ----------------------------------------------------- Commands -----------------------------------------------------
+
+MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/"
+MULTI30K_SHA256 = {  # of each split's files, joined in the order that `download` lists them
+    "train": "aebc00b0c7e1fe249fe1b9078f477ef55f5d010de99dad55c76d09b82564edc6",
+    "val": "caa1e6d29d1caccb20a8505ed3a80ca28e235f3984cce744b05e96e9f95bc060",
+    "test_2016_flickr": "cd8ae5e91b135890f34b7318091f07ada7c52d2c5d55e6afa6715bca04d3a0bf",
+    "test_2017_flickr": "74272aadb8b00921febc88138bab54469a8255d022c43e97665b7d8f88d1dad7",
+    "test_2017_mscoco": "a9c13969ddd165c0d7a0a514b37736952090c28204e4e3451ce0a014a23e5630",
+}
+
+
+def download(name: Literal["multi30k"], folder: Path, /) -> Row:
+    """Fetch Multi30k's English, German and French text and its image lists, from a pinned commit."""
+    for split, expected in MULTI30K_SHA256.items():
+        kinds = [f"tok/{split}.lc.norm.tok.{x}" for x in ("en", "de", "fr")] + [
+            f"raw/{split}.{x}.gz" for x in ("en", "de", "fr")
+        ]
+        files = [f"data/task1/{file}" for file in (*kinds, f"image_splits/{split}.txt")]
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            paths = [folder / file if (folder / file).exists() else Path(scratch, Path(file).name) for file in files]
+            for file, path in zip(files, paths):
+                if not path.exists():
+                    pooch.HTTPDownloader()(MULTI30K + file, path, None)
+            if hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest() != expected:
+                raise InputError(
+                    f"{name}: the {split} files fail their checksum; nothing of them was written to {folder}"
+                )
+            for file, path in zip(files, paths):
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                path.replace(folder / file)
+    return {"folder": str(folder), "splits": ", ".join(MULTI30K_SHA256)}
+
+
+def demo(folder: Path, /) -> Row:
+    """Write the demo sets, as examples of the formats."""
+    return {name: str(demo_set(name, folder)) for name in DEMOS}
+
+
+def check(path: Path, /, src: str = "en", tgt: str = "de", images: Path | None = None) -> Row:
+    """Say what a recipe collection, or a parallel text and its --images, holds."""
+    try:
+        text_files(path)
+    except InputError:
+        recipes = read_recipes(path)
+        sound, faults = audit(recipes)
+        for _, message in faults:
+            note(message)
+        found, usable = Counter(r.split for r in recipes), Counter(r.split for r in sound)
+        return {
+            "format": "Recipe1M"
+            if recipe_file(path).name == "layer1.json"
+            else f"recipes as {recipe_file(path).suffix}",
+            "splits": [{"split": s, "recipes": found[s], "usable": usable[s]} for s in ("train", "val", "test")],
+            **{
+                f"with {name}": sum(bool(getattr(r, name)) for r in recipes)
+                for name in ("title", "ingredients", "steps")
+            },
+            "faults": [{"fault": kind, "count": count} for kind, count in Counter(k for k, _ in faults).items()]
+            or "none",
+        }
+    splits = read_parallel(path, src, tgt)
+    photos = find_photos(splits, images) if images else {}
+    hashes = {split: [file_digest(p) for p in paths if p] for split, paths in photos.items()}
+    seen = set(zip(splits["train"].source, splits["train"].target)) if "train" in splits else set()
+    rows = []
+    for split, text in splits.items():
+        pairs = list(zip(text.source, text.target))
+        row: Row = {"split": split, "sentences": len(pairs), "blank": sum(not all(pair) for pair in pairs)}
+        row["also in train"] = sum(pair in seen for pair in pairs) if split != "train" else None
+        if images:
+            row |= {
+                "with a photo": len(hashes[split]),
+                "duplicate photos": len(hashes[split]) - len(set(hashes[split])),
+            }
+            row["photos also in train"] = (
+                len(set(hashes[split]) & set(hashes.get("train", []))) if split != "train" else None
+            )
+        rows.append(row)
+    return {"format": f"parallel text, {src} to {tgt}", "splits": rows}
+
+
+def main() -> None:
+    main_of(__doc__, {"check": check, "demo": demo, "download": download})
+
+
+if __name__ == "__main__":
+    main()
