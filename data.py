@@ -45,6 +45,7 @@ from tqdm import tqdm
 T = TypeVar("T")
 Row = dict[str, Any]
 DataFlag = Annotated[Path, tyro.conf.arg(name="data")]  # a parameter called `data` would hide this module
+OptionalDataFlag = Annotated[Path | None, tyro.conf.arg(name="data")]
 
 FORMAT = 1  # of run folders
 MAX_LINE = 1_000_000  # characters in a line or a CSV cell
@@ -129,7 +130,7 @@ def require(cfg: Any, positive: str, shares: str = "") -> None:
 
 
 def note_departures(cfg: Any, paper: Any) -> None:
-    own = ("preset", "data", "out", "images", "seed", "src", "tgt")
+    own = ("preset", "data", "out", "images", "seed", "src", "tgt", "score", "limit", "mask")
     changed = [
         f"{k} {v} (paper: {getattr(paper, k)})" for k, v in vars(cfg).items() if k not in own and v != getattr(paper, k)
     ]
@@ -612,6 +613,18 @@ def audit(recipes: Sequence[Recipe]) -> tuple[list[Recipe], list[tuple[str, str]
     return [sound[recipe.id] for recipe in recipes if recipe.id in sound], faults
 
 
+def recipes_digest(recipes: Sequence[Recipe]) -> str:
+    photos = in_threads(file_digest, [path for recipe in recipes for path in recipe.photos])
+    return digest([digest(r.id, r.title, r.ingredients, r.steps, r.split, len(r.photos)) for r in recipes], photos)
+
+
+def with_readable_photos(recipes: Sequence[Recipe]) -> list[Recipe]:
+    """For searching, where a recipe needs no photo and copies do no harm."""
+    photos = inspect_photos([path for recipe in recipes for path in recipe.photos])
+    leave_out([str(found) for found in photos.values() if isinstance(found, InputError)], 0, 0, "")
+    return [replace(r, photos=[path for path in r.photos if isinstance(photos[path], str)]) for r in recipes]
+
+
 def read_pairs(path: Path | str, limit: int = 0) -> list[Recipe]:
     """The recipes to train or score on. Every record and photo left out is named."""
     recipes = read_recipes(path, limit)
@@ -833,6 +846,9 @@ class Features:
     store: np.ndarray
     rows: np.ndarray
 
+    def __len__(self) -> int:
+        return len(self.rows)
+
     def __getitem__(self, index: Any) -> Tensor:
         return to_device(torch.from_numpy(np.take(self.store, self.rows[index], axis=0)))
 
@@ -874,6 +890,26 @@ def cached(name: str, items: Sequence[T], compute: Callable[[Sequence[T]], Tenso
     known = rows()
     size = (max(known.values()) + 1, *json.loads(shape.read_text()))
     return Features(np.memmap(store, np.float16, "r", shape=size), np.array([known[key] for key in keys]))
+
+
+class PhotoFiles:
+    """Like `Features`, but of pixels, decoded whenever they are indexed."""
+
+    def __init__(self, paths: Sequence[Path], size: int) -> None:
+        self.paths, self.size = np.array(paths), size
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return read_pixels(self.paths[index].tolist(), self.size)
+
+
+def photo_pixels(paths: Sequence[Path], size: int, cache: bool = True) -> Features | PhotoFiles:
+    """Thumbnails are worth caching. Larger pixels would fill the disk."""
+    if cache and size <= 64:
+        return cached(f"pixels-{size}", paths, lambda part: read_pixels(part, size), 256)
+    return PhotoFiles(paths, size)
 
 
 # -------------------------------------------------- The run folder --------------------------------------------------

@@ -144,7 +144,7 @@ def fit(cfg: Training, model: LatentDiffusion, photos: Sequence[Path], tokens: T
     """Train the autoencoder; then freeze it, and train the rest in its latent space."""
     optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99), fused=True)  # skips what has no gradient
     run = data.Checkpoint(Path(cfg.out), cfg.seed, model=model, optimiser=optimiser)
-    images = data.cached(f"pixels-{cfg.size}", photos, lambda part: data.read_pixels(part, cfg.size), 256)
+    images = data.photo_pixels(photos, cfg.size)
 
     def descend(stage: str, epochs: int, loss_of: Callable[[Tensor], Tensor]) -> None:
         for epoch, order in run.epochs(stage, epochs):
@@ -162,9 +162,9 @@ def fit(cfg: Training, model: LatentDiffusion, photos: Sequence[Path], tokens: T
                 losses.append(loss.detach())
             run.log(stage, epoch, {"loss": torch.stack(losses).mean()})
 
-    descend("autoencoder", cfg.vae_epochs, lambda rows: model.autoencoder_loss(images[rows].float()))
+    descend("autoencoder", cfg.vae_epochs, lambda rows: model.autoencoder_loss(images[rows.numpy()].float()))
     with torch.no_grad():
-        latents = torch.cat([model.vae.encode(images[rows].float()).latent_dist.mean for rows in torch.arange(len(photos)).split(64)])
+        latents = torch.cat([model.vae.encode(images[i : i + 64].float()).latent_dist.mean for i in range(0, len(photos), 64)])
     model.vae.register_to_config(scaling_factor=1 / float(latents.std()))
     latents *= model.vae.config.scaling_factor
 

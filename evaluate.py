@@ -128,6 +128,11 @@ def nearest(image: Image.Image, candidates: Sequence[Image.Image]) -> int:
     return int(np.square(np.stack(candidates) - np.asarray(image, np.float32)).sum((1, 2, 3)).argmin())  # type: ignore[arg-type]
 
 
+def is_dish(photo: Path) -> bool:
+    choices, values = [*data.DISH_MEANING.values(), *data.DISH_SHAPE.values()], photo.stem.split("-")
+    return len(values) == len(choices) and all(value in allowed for value, allowed in zip(values, choices))
+
+
 def swap_scores(swaps: Sequence[Image.Image], meanings: Sequence[Path], shapes: Sequence[Path]) -> data.Row:
     """On the demo dishes: the share of swaps that show the meaning of one photo, and the shape of the other.
 
@@ -289,6 +294,28 @@ def draw_sheet(rows: Sequence[Sequence[tuple[Image.Image | Path | None, str]]], 
                     axis.set_title(text)
                 else:
                     axis.text(0.5, 0.5, text, ha="center", va="center")
+
+
+def save_retrieval(photos: Tensor, recipes: Tensor, pairs: Sequence[data.Recipe], folder: Path) -> None:
+    """The embeddings with their ids, and a sheet of the first recipes' nearest photos."""
+    for name, vectors in {"photos": photos, "recipes": recipes}.items():
+        with data.writing(folder / f"{name}.npy") as partial:
+            np.save(partial, F.normalize(vectors).cpu().numpy())
+    data.write_lines(folder / "ids.txt", [pair.id for pair in pairs])
+    found = (recipes[:6] @ photos.T).topk(min(5, len(pairs))).indices.tolist()
+    rows = [[(pairs[j].photos[0], "✓ " * (i == j) + pairs[j].title) for j in row] for i, row in enumerate(found)]
+    draw_sheet([[(None, pair.title or pair.id), *row] for pair, row in zip(pairs, rows)], folder / "retrieval.png")
+
+
+def swap_grid(swaps: Sequence[Image.Image], meanings: Sequence[data.Recipe], shapes: Sequence[Path], path: Path) -> None:
+    """The meaning comes from the left column, and the shape from the top row."""
+
+    def shown(photo: Path) -> Image.Image:
+        return data.square(data.read_photo(photo), swaps[0].width)
+
+    top = [(None, "shape →  meaning ↓"), *((shown(photo), "") for photo in shapes)]
+    rows = zip(meanings, data.batched(swaps, len(shapes)))
+    draw_sheet([top, *([(shown(r.photos[0]), r.title), *((image, "") for image in row)] for r, row in rows)], path)
 
 
 def attention_sheet(photos: Sequence[Any], words: Sequence[list[str]], maps: Sequence[Tensor], path: Path) -> None:

@@ -1,0 +1,858 @@
+"""RDEGAN (Sugiyama and Yanai 2021): match recipes and photos, and draw any recipe in the shape of any dish.
+
+python rdegan.py [--data PATH] [--preset quick|paper|demo] [--out RUN]    train both stages, then score
+python rdegan.py test --run RUN --data PATH [--out DIR]
+python rdegan.py search --run RUN (--photo FILE | --recipe FILE | --text "...") [--data PATH]
+python rdegan.py generate --run RUN (--photo FILE | --recipe FILE | --text "...") --shape PHOTO --out FILE
+"""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+if TYPE_CHECKING or not __package__:
+    import data
+    import evaluate
+else:
+    from . import data, evaluate
+
+Field = Literal["title", "ingredients", "steps"]
+FIELDS: tuple[Field, ...] = ("title", "ingredients", "steps")
+
+
+@dataclass(frozen=True)
+class Config:
+    preset: Literal["quick", "paper", "demo"] = "paper"  # sets the other defaults: quick with --data, demo without
+    data: str = ""  # recipes as JSON Lines, JSON, CSV or Recipe1M; without it, the drawn dishes
+    out: str = ""  # the run folder; by default under runs/
+    seed: int = 1  # of the weights and the batches
+    limit: int = 0  # read only this many recipes; 0 reads all
+    # The networks
+    cnn: str = "microsoft/resnet-50"  # the start of each trained image encoder: a ResNet's hub id or folder, or "small"
+    photo_encoder: str = ""  # a frozen model for photos, by hub id or folder; "" trains the CNN instead
+    text_encoder: str = ""  # a frozen model for recipes, by hub id or folder; "" trains the paper's LSTMs instead
+    fields: tuple[Field, ...] = ("ingredients", "steps")  # what the recipe encoder reads
+    width: int = 1024  # of the shared space
+    word_width: int = 300  # of the LSTMs' word and ingredient vectors
+    size: int = 112  # of generated images; a ResNet reads twice this
+    channels: int = 256  # of the generators at their coarsest; the other small networks scale with it
+    kernel: int = 5  # of the convolutions after upsampling
+    first_shape: Literal["vector", "map", "none"] = "vector"  # of stage 1; map trains all at once, none is ACME's way
+    map_channels: int = 0  # narrow the shape map to this many; 0 leaves it whole
+    shape_colour: Literal["all", "rim", "none"] = "all"  # where in the photo the shape encoder sees colour
+    # The losses. At weight 0, a loss is not computed
+    w_class: float = 0.02  # eq. 1
+    w_alignment: float = 0.01  # eq. 2
+    w_triplet: float = 1.0  # eq. 3
+    w_generation: float = 0.02  # eq. 4
+    w_disentangle: float = 0.005  # eq. 5
+    w_reconstruction: float = 0.5  # eq. 6
+    w_pixel: float = 0.0  # MUNIT's pixel L1, which the paper does not have
+    margin: float = 0.3  # α in eq. 3
+    softness: float = 0.0  # above 0, eq. 3 takes a soft minimum over the negatives, at this temperature
+    judge_swaps: bool = False  # eq. 4 also covers the swapped images of eq. 5
+    # Training
+    epochs: int = 50  # of stage 1, Encode Vector
+    map_epochs: int = 50  # of stage 2, Encode Map
+    batch: int = 64  # pairs in a step of stage 1, in each process
+    drawn: int = 64  # how many of them are drawn as images; the batch of stage 2
+    lr: float = 1e-4  # of the meaning encoders and the classifier
+    gan_lr: float = 1e-4  # of all other networks
+    slow_after: float = 0.4  # after this share of a stage, learning rates fall to a tenth
+    dropout: float = 0.0  # on frozen features and on words, where they are corrected
+    drop_fields: float = 0.0  # the chance of hiding each field of a recipe from a frozen text encoder
+    augment: bool = True  # shift and mirror the training photos
+    score: Literal["test", "val"] = "test"  # the split to report; use val while tuning
+    fid_model: str = evaluate.INCEPTION  # the extractor for FID; "" skips FID
+
+    def __post_init__(self) -> None:
+        data.require(self, "width word_width size channels kernel epochs batch drawn lr gan_lr", "dropout drop_fields")
+        if self.size % 16 or self.channels % 16 or self.width % 4 or self.kernel % 2 == 0 or min(self.batch, self.drawn) < 2:
+            raise data.InputError("--size and --channels must be multiples of 16, --width of 4, --kernel odd, batches over 1")
+        if not self.fields or not (self.draws or self.w_class or self.w_alignment or self.w_triplet):
+            raise data.InputError("training needs at least one field and one loss")
+
+    @property
+    def draws(self) -> bool:
+        return any((self.w_generation, self.w_disentangle, self.w_reconstruction, self.w_pixel))
+
+    @property
+    def photo_size(self) -> int:
+        """The shape map is a quarter of `size` wide: a ResNet reduces by 8 to get there, and the small CNN by 4."""
+        return self.size if self.cnn == "small" else 2 * self.size
+
+
+SIGLIP = "google/siglip-base-patch16-224"
+PAPER = Config()
+QUICK = replace(
+    PAPER, preset="quick", cnn="small", photo_encoder=SIGLIP, text_encoder=SIGLIP, fields=FIELDS, width=768, size=64,
+    channels=64, kernel=3, map_channels=4, shape_colour="rim", w_reconstruction=0.02, w_pixel=0.08, softness=0.02,
+    judge_swaps=True, epochs=30, map_epochs=12, batch=256, drawn=16, gan_lr=6e-4, slow_after=0.8, dropout=0.3,
+    drop_fields=0.2,
+)  # fmt: skip
+DEMO = replace(
+    PAPER, preset="demo", cnn="small", width=64, word_width=32, size=32, channels=48, kernel=3, map_channels=4,
+    w_disentangle=0.02, w_reconstruction=0.05, w_pixel=0.2, softness=0.05, judge_swaps=True, epochs=30, map_epochs=40,
+    drawn=16, lr=3e-3, gan_lr=1e-3, slow_after=0.8, augment=False, fid_model="",
+)  # fmt: skip
+PRESETS = {"quick": QUICK, "paper": PAPER, "demo": DEMO}
+
+# -------------------------------------------------- Meaning encoders --------------------------------------------------
+
+
+def convolution(before: int, after: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(before, after, kernel, stride, kernel // 2), nn.GroupNorm(1, after), nn.ReLU(inplace=True))
+
+
+class CNN(nn.Module):
+    """An ImageNet ResNet or a small new network. `cut` ends it four layers early, after the ResNet's second stage."""
+
+    def __init__(self, cfg: Config, cut: bool) -> None:
+        super().__init__()
+        self.size, self.pretrained, c = cfg.photo_size, cfg.cnn != "small", cfg.channels
+        if self.pretrained:
+            import transformers
+
+            resnet, stages = data.pretrained(transformers.ResNetModel, cfg.cnn), 2 if cut else 4
+            layers, self.channels = [resnet.embedder, *resnet.encoder.stages[:stages]], resnet.config.hidden_sizes[stages - 1]
+        else:
+            steps = [(3, c // 2, 2), (c // 2, c // 2, 1), (c // 2, c, 2), (c, 2 * c, 2), (2 * c, 2 * c, 1)][: 3 if cut else 5]
+            layers, self.channels = [convolution(*step) for step in steps], steps[-1][1]
+        self.layers = nn.Sequential(*layers)
+        self.mean: Tensor
+        self.std: Tensor
+        self.register_buffer("mean", 2 * torch.tensor([0.485, 0.456, 0.406])[:, None, None] - 1)  # ImageNet's, for [-1, 1]
+        self.register_buffer("std", 2 * torch.tensor([0.229, 0.224, 0.225])[:, None, None])
+
+    def train(self, mode: bool = True) -> "CNN":
+        """Batch norm keeps ImageNet's statistics, or the generated images that pass through would corrupt them."""
+        return super().train(False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers((resize(images, self.size) - self.mean) / self.std)  # (batch, channels, height, width)
+
+
+def resize(images: Tensor, size: int) -> Tensor:
+    if images.shape[-1] > size:
+        return F.avg_pool2d(images, images.shape[-1] // size)
+    return images if images.shape[-1] == size else F.interpolate(images, size, mode="bilinear")
+
+
+def last_layer(before: int, after: int) -> nn.Sequential:
+    """Hardest negatives pull a new encoder's outputs into one point. Standardising over the batch rules that out."""
+    return nn.Sequential(nn.Linear(before, after), nn.BatchNorm1d(after, affine=False))
+
+
+def photo_encoder(cfg: Config) -> nn.Sequential:
+    """E_V^m: a ResNet-50 with a new last layer. (batch, 3, height, width) -> (batch, width)"""
+    cnn = CNN(cfg, cut=False)
+    return nn.Sequential(cnn, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *last_layer(cnn.channels, cfg.width))
+
+
+class Text(NamedTuple):
+    """A recipe as its encoder reads it."""
+
+    ids: list[np.ndarray]  # for the LSTMs: the ingredients, then each step's words. Otherwise each field's words
+    weights: np.ndarray  # TF-IDF of those words
+    features: Tensor  # (fields, width) from a frozen encoder, zero for a missing field
+
+
+class RecipeLSTM(nn.Module):
+    """E_R: a BiLSTM over the ingredients, and over the steps a hierarchical LSTM: first words, then steps."""
+
+    def __init__(self, cfg: Config, labels: "Labels") -> None:
+        super().__init__()
+        self.ingredient = nn.Embedding(len(labels.ingredients) + 1, cfg.word_width)  # row 0 is for the unknown
+        self.word = nn.Embedding(len(labels.idf) + 1, cfg.word_width)
+        self.over_ingredients = nn.LSTM(cfg.word_width, cfg.word_width, bidirectional=True)
+        self.over_words, self.over_steps = nn.LSTM(cfg.word_width, cfg.width), nn.LSTM(cfg.width, cfg.width)
+        self.out = last_layer(2 * cfg.word_width + cfg.width, cfg.width)
+
+    def forward(self, recipes: Sequence[Text]) -> Tensor:
+        names, steps = [r.ids[0] for r in recipes], [step for r in recipes for step in r.ids[1:]]
+        ingredients = last_state(self.over_ingredients, self.ingredient(joined(names)), list(map(len, names)))
+        each_step = last_state(self.over_words, self.word(joined(steps)), list(map(len, steps)))  # (steps, width)
+        method = last_state(self.over_steps, each_step, [len(r.ids) - 1 for r in recipes])  # (batch, width)
+        return self.out(torch.cat([ingredients, method], 1))  # (batch, width)
+
+
+def joined(arrays: Sequence[np.ndarray]) -> Tensor:
+    return data.to_device(torch.from_numpy(np.concatenate(arrays)))
+
+
+def last_state(lstm: nn.LSTM, items: Tensor, lengths: list[int]) -> Tensor:
+    """Run an LSTM over sequences that lie end to end in `items`. (items, width) -> (sequences, directions * width)"""
+    packed = nn.utils.rnn.pack_sequence(list(torch.arange(len(items)).split(lengths)), enforce_sorted=False)
+    with torch.autocast(items.device.type, enabled=False):
+        _, (state, _) = lstm(nn.utils.rnn.PackedSequence(items.float()[data.to_device(packed.data)], packed.batch_sizes))
+    return torch.cat(list(state), 1)[data.to_device(packed.unsorted_indices)]  # type: ignore[arg-type]
+
+
+class Corrected(nn.Module):
+    """In place of a trained encoder: frozen features plus a linear correction that starts at zero."""
+
+    def __init__(self, cfg: Config, parts: int, width: int) -> None:
+        super().__init__()
+        self.cfg, self.correction = cfg, nn.Linear(parts * width, cfg.width)
+        nn.init.zeros_(self.correction.weight)
+        nn.init.zeros_(self.correction.bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = features.float() * self.cfg.width**0.5  # (batch, parts, feature width)
+        own = F.pad(features.sum(1), (0, self.cfg.width - features.shape[2]))
+        return own + self.correction(F.dropout(features.flatten(1), self.cfg.dropout, self.training))
+
+
+class FrozenRecipe(nn.Module):
+    """A frozen text encoder reads only the start of each field, so a bag of all their words adds to the correction."""
+
+    def __init__(self, cfg: Config, labels: "Labels", width: int) -> None:
+        super().__init__()
+        self.cfg, self.corrected = cfg, Corrected(cfg, len(FIELDS), width)
+        self.bag = nn.EmbeddingBag.from_pretrained(torch.zeros(len(labels.idf) + 1, cfg.width), freeze=False, mode="sum")
+
+    def forward(self, recipes: Sequence[Text]) -> Tensor:
+        features, fields = data.to_device(torch.stack([r.features for r in recipes])), [ids for r in recipes for ids in r.ids]
+        starts = joined([np.cumsum([0, *map(len, fields)])[:-1]])
+        weights = F.dropout(joined([r.weights for r in recipes]), self.cfg.dropout, self.training)
+        words = self.bag(joined(fields), starts, weights).view(len(recipes), len(FIELDS), -1)  # (batch, fields, width)
+        keep = torch.rand_like(words[..., :1]) >= self.cfg.drop_fields * self.training
+        keep |= ~(keep & features.any(2, keepdim=True)).any(1, keepdim=True)  # never hide all that there is
+        return self.corrected(features * keep) + (words * keep).sum(1) * self.cfg.width**0.5
+
+
+# ------------------------------------------------ Shape and generation ------------------------------------------------
+
+
+class ShapeEncoder(nn.Module):
+    """A second CNN, cut early. Its output is the shape map; one more convolution and a linear layer make the vector."""
+
+    def __init__(self, cfg: Config, kind: str) -> None:
+        super().__init__()
+        self.cfg, self.cnn = cfg, CNN(cfg, cut=True)
+        self.channels, c = cfg.map_channels or self.cnn.channels, cfg.channels // 4
+        self.head = nn.Sequential()
+        if kind == "vector":
+            self.head.extend([convolution(self.cnn.channels, c, 2), nn.Flatten(), nn.Linear(c * (cfg.size // 8) ** 2, cfg.width)])
+        elif cfg.map_channels:
+            self.head.append(nn.Conv2d(self.cnn.channels, cfg.map_channels, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.cfg.shape_colour != "all":  # food is mostly in the middle, and its colour must come from the meaning
+            edge = torch.linspace(-1, 1, images.shape[-1], device=images.device) ** 2
+            rim = (2 * (edge + edge[:, None]) - 1).clamp(0, 1) * (self.cfg.shape_colour == "rim")
+            grey = images.mean(1, keepdim=True)
+            images = grey + (images - grey) * rim
+        return F.group_norm(self.head(self.cnn(images)), 1)  # normalised, or eq. 6 could be met by shrinking it
+
+
+def upsampler(cfg: Config, doublings: int) -> nn.Sequential:
+    """Features to an image in [-1, 1]. The last two doublings halve the channels."""
+    widths, layers = [cfg.channels] * (doublings - 1) + [cfg.channels // 2, cfg.channels // 4], nn.Sequential()
+    for before, after in itertools.pairwise(widths):
+        layers.extend([nn.Upsample(scale_factor=2), convolution(before, after, kernel=cfg.kernel)])
+    return layers.extend(nn.Sequential(nn.Conv2d(widths[-1], 3, cfg.kernel, padding="same"), nn.Tanh()))
+
+
+class VectorGenerator(nn.Module):
+    """Stage 1, Encode Vector: the meaning and shape vectors are joined and upsampled."""
+
+    def __init__(self, cfg: Config, inputs: int) -> None:
+        super().__init__()
+        self.side = cfg.size // 16
+        self.start, self.up = nn.Linear(inputs, cfg.channels * self.side**2), upsampler(cfg, 4)
+
+    def forward(self, meaning: Tensor, shape: Tensor) -> Tensor:
+        x = self.start(torch.cat([meaning, shape], 1)).relu()
+        return self.up(x.view(len(x), self.side, self.side, -1).permute(0, 3, 1, 2))  # (batch, 3, size, size)
+
+
+def adain(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """Each channel keeps its layout but takes its mean and spread from the meaning."""
+    return torch.addcmul(shift, F.group_norm(x, x.shape[1]), 1 + scale)
+
+
+class MapGenerator(nn.Module):
+    """Stage 2, Encode Map: the shape map passes four residual blocks whose AdaIN parameters come from the meaning."""
+
+    def __init__(self, cfg: Config, inputs: int) -> None:
+        super().__init__()
+        c = cfg.channels
+        self.mlp = nn.Sequential(nn.Linear(cfg.width, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 16 * c))
+        self.blocks = nn.ModuleList(nn.Conv2d(c, c, 3, padding=1, bias=False) for _ in range(8))
+        self.start, self.up = nn.Conv2d(inputs, c, 3, padding=1), upsampler(cfg, 2)
+
+    def forward(self, meaning: Tensor, shape: Tensor) -> Tensor:
+        x = self.start(shape)  # (batch, channels, size / 4, size / 4)
+        styles = self.mlp(meaning).view(len(x), 8, 2, -1, 1, 1).permute(1, 2, 0, 3, 4, 5)
+        for i in range(0, 8, 2):
+            x = x + adain(self.blocks[i + 1](adain(self.blocks[i](x), *styles[i]).relu()), *styles[i + 1])
+        return self.up(x)  # (batch, 3, size, size)
+
+
+class Discriminator(nn.Module):
+    """Scores patches as real or generated. For a conditional GAN it is told the class; for LSGAN it looks at two scales."""
+
+    def __init__(self, cfg: Config, classes: int) -> None:
+        super().__init__()
+        widths = [3, cfg.channels // 2, cfg.channels, 2 * cfg.channels]
+        self.scales, self.scores = nn.ModuleList(), nn.ModuleList()
+        for _ in range(1 if classes else 2):
+            layers = [[nn.Conv2d(a, b, 4, 2, 1), nn.LeakyReLU(0.2, inplace=True)] for a, b in itertools.pairwise(widths)]
+            self.scales.append(nn.Sequential(*itertools.chain(*layers)))
+            self.scores.append(nn.Conv2d(widths[-1], 1, 1))
+        self.condition = nn.Embedding.from_pretrained(torch.zeros(classes, widths[-1]), freeze=False) if classes else None
+
+    def forward(self, images: Tensor, title_class: Tensor) -> Tensor:
+        scores = []
+        for i, (layers, score) in enumerate(zip(self.scales, self.scores)):
+            h = layers(F.avg_pool2d(images, 2) if i else images)
+            fit = (h * self.condition(title_class)[..., None, None]).sum(1, keepdim=True) if self.condition else 0
+            scores.append((score(h) + fit).flatten(1))
+        return torch.cat(scores, 1).float()  # (batch, patches)
+
+
+class Painter(nn.Module):
+    """One stage's shape encoder, generator and discriminator."""
+
+    def __init__(self, cfg: Config, kind: str, classes: int) -> None:
+        super().__init__()
+        self.kind, self.encoder = kind, ShapeEncoder(cfg, kind) if kind != "none" else None
+        self.generator: nn.Module
+        if self.encoder and kind == "map":
+            self.generator = MapGenerator(cfg, self.encoder.channels)
+        else:
+            self.generator = VectorGenerator(cfg, cfg.width * (2 if self.encoder else 1))
+        self.discriminator = Discriminator(cfg, 0 if kind == "map" else classes)
+
+    def shape(self, images: Tensor) -> Tensor:
+        return self.encoder(images) if self.encoder else images.new_zeros(len(images), 0)
+
+
+class Model(nn.Module):
+    def __init__(self, cfg: Config, labels: "Labels", photo_width: int = 0, text_width: int = 0) -> None:
+        """The two widths are those of the frozen encoders' features, where they are used."""
+        super().__init__()
+        self.cfg, self.classes, width = cfg, len(labels.titles) + 1, cfg.width
+        self.photo_encoder = Corrected(cfg, 1, photo_width) if cfg.photo_encoder else photo_encoder(cfg)  # E_V^m
+        self.recipe_encoder = FrozenRecipe(cfg, labels, text_width) if cfg.text_encoder else RecipeLSTM(cfg, labels)  # E_R
+        self.shared = nn.Linear(width, width, bias=False)  # FC
+        self.classifier = nn.Linear(width, self.classes + len(labels.ingredients))  # C
+        self.critic = nn.Sequential(  # D_M
+            nn.Linear(width, width // 2), nn.LeakyReLU(0.2), nn.Linear(width // 2, width // 4), nn.LeakyReLU(0.2), nn.Linear(width // 4, 1)
+        )
+        kinds = [cfg.first_shape, "map"][: cfg.draws * (1 + bool(cfg.map_epochs))]
+        self.painters: Any = nn.ModuleList(Painter(cfg, kind, self.classes) for kind in kinds)
+        # Generated images are too many to pass through a large frozen encoder, so a small CNN learns to imitate it.
+        self.stand_in = photo_encoder(cfg)[:-1] if cfg.photo_encoder and (cfg.w_disentangle or cfg.w_reconstruction) else None
+        nn.init.eye_(self.shared.weight)
+        nn.init.zeros_(self.classifier.weight)
+        nn.init.constant_(self.classifier.bias, -math.log(max(2, len(labels.ingredients) / 10)))  # most are absent
+
+    def embed(self, features: Tensor) -> Tensor:
+        """V = FC(E_V^m(photo)) and R = FC(E_R(recipe)), by the same weights, at a fixed length."""
+        return F.normalize(self.shared(features).float()) * self.cfg.width**0.5  # (batch, width)
+
+    def encode_again(self, images: Tensor) -> Tensor:
+        """E_V^m of generated images, which must not move its batch statistics."""
+        features = (self.stand_in or self.photo_encoder).eval()(images)
+        self.photo_encoder.train(self.training)
+        return features
+
+    def classify(self, embedding: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.classifier(embedding).float()
+        return logits[:, : self.classes], logits[:, self.classes :]  # titles, ingredients
+
+
+# ----------------------------------------------- The losses: eqs. 1 to 7 -----------------------------------------------
+
+
+def class_loss(logits: tuple[Tensor, Tensor], title_class: Tensor, ingredients: Tensor) -> Tensor:
+    """Eq. 1: an embedding must tell its title class and its ingredients. Class 0, the background, has weight 0."""
+    title = F.cross_entropy(logits[0], title_class, ignore_index=0, reduction="sum") / title_class.bool().sum().clamp_min(1)
+    return title + F.binary_cross_entropy_with_logits(logits[1], ingredients, reduction="sum") / ingredients.sum().clamp_min(len(ingredients))
+
+
+def alignment_loss(critic: nn.Module, photos: Tensor, recipes: Tensor) -> tuple[Tensor, Tensor]:
+    """Eq. 2, as WGAN-GP: the encoders close the gap that the critic opens. Returns their loss, then the critic's."""
+    gap = critic(photos).float().mean() - critic(recipes).float().mean()
+    between = photos.float().lerp(recipes.float(), torch.rand(len(photos), 1, device=photos.device)).detach().requires_grad_()
+    (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
+    return gap, 10 * (slope.norm(dim=1) - 1).square().mean() - gap
+
+
+def triplet_loss(V: Tensor, R: Tensor, margin: float, softness: float = 0) -> Tensor:
+    """Eq. 3: [d(Va, Rp) - d(Va, Rn) + α]+ + [d(Ra, Vp) - d(Ra, Vn) + α]+, with n the nearest negative in the batch."""
+    with torch.autocast(V.device.type, enabled=False):
+        d = (2 - 2 * F.normalize(V) @ F.normalize(R).T).clamp_min(1e-6).sqrt()  # (photos, recipes), Euclidean
+    negatives = d + 10 * torch.eye(len(d), device=d.device)
+    nearest = [-softness * (-negatives / softness).logsumexp(i) if softness else negatives.amin(i) for i in (1, 0)]
+    return (d.diagonal() - torch.stack(nearest) + margin).relu().sum(0).mean()
+
+
+def generation_loss(real: Tensor, generated: Tensor, least_squares: bool) -> tuple[Tensor, Tensor]:
+    """Eq. 4, from the discriminator's scores: generated images must pass as photos. Returns G's loss, then D's."""
+    if least_squares:
+        return (generated - 1).square().mean(), (real - 1).square().mean() + generated.square().mean()
+    return F.softplus(-generated).mean(), F.softplus(-real).mean() + F.softplus(generated).mean()
+
+
+def disentangle_loss(model: Model, redrawn: Tensor, swapped: Tensor, title_class: Tensor, ingredients: Tensor) -> Tensor:
+    """Eq. 5, from the features of G(V1, S1) and G(V1, S2): whatever its shape, an image has its meaning's class.
+
+    Each pair is photo 1 of one swap and photo 2 of another, so the third term, G(V2, S1) -> l2, equals the second.
+    """
+    own, other = (class_loss(model.classify(model.embed(x)), title_class, ingredients) for x in (redrawn, swapped))
+    return own + 2 * other
+
+
+def vector_loss(title_logits: Tensor) -> Tensor:
+    """L_vector, in stage 1's eq. 5: the shape vector must say nothing about the class."""
+    return (title_logits.softmax(1) - 1 / title_logits.shape[1]).square().mean()
+
+
+def reconstruction_loss(meaning_found: Tensor, meaning: Tensor, shape_found: Tensor, shape: Tensor) -> Tensor:
+    """Eq. 6: encoding G(V1, S2) again must give back meaning 1 and shape 2."""
+    loss = F.l1_loss(meaning_found, meaning.detach())
+    return loss + F.l1_loss(shape_found, shape.detach()) if shape.numel() else loss
+
+
+def total_loss(cfg: Config, losses: dict[str, Tensor]) -> Tensor:
+    """Eq. 7: the weighted sum."""
+    return torch.stack([getattr(cfg, f"w_{name}") * loss for name, loss in losses.items()]).sum()
+
+
+class Batch(NamedTuple):
+    photos: Tensor  # pixels, or frozen features (batch, 1, width)
+    recipes: list[Text]
+    title_class: Tensor  # (batch,)
+    ingredients: Tensor  # (batch, ingredient labels), 1 where present
+    pixels: Tensor  # (drawn, 3, height, width): the first photos, which are also drawn
+
+
+def all_losses(model: Model, batch: Batch, stage: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The terms of eq. 7, and the losses of the networks that judge them."""
+    cfg, losses, judging = model.cfg, {}, {}
+    with torch.set_grad_enabled(stage == 1):  # stage 2 freezes both meaning encoders, and FC
+        photos, recipes = model.photo_encoder(batch.photos), model.recipe_encoder(batch.recipes)  # (batch, width)
+        V, R = model.embed(photos), model.embed(recipes)
+    if stage == 1 and cfg.w_class:
+        losses["class"] = torch.stack([class_loss(model.classify(x), batch.title_class, batch.ingredients) for x in (V, R)]).sum()
+    if stage == 1 and cfg.w_alignment:
+        losses["alignment"], judging["critic"] = alignment_loss(model.critic, photos, recipes)
+    if stage == 1 and cfg.w_triplet:
+        losses["triplet"] = triplet_loss(V, R, cfg.margin, cfg.softness)
+    if not cfg.draws:
+        return losses, judging
+
+    painter, n, real = model.painters[stage - 1], len(batch.pixels), resize(batch.pixels, cfg.size)
+    title_class, ingredients = batch.title_class[:n], batch.ingredients[:n]
+    S = painter.shape(batch.pixels)
+    S2 = S.roll(1, 0)  # each pair's neighbour lends its shape
+    kinds = 3 if cfg.w_disentangle or cfg.w_reconstruction else 2
+    images = painter.generator(torch.cat([R[:n], V[:n], V[:n]][:kinds]), torch.cat([S, S, S2][:kinds]))  # G(R,S), G(V,S), G(V1,S2)
+    if cfg.w_generation:
+        judged = kinds if cfg.judge_swaps else 2
+        scores = painter.discriminator(real, title_class), painter.discriminator(images[: judged * n], title_class.repeat(judged))
+        losses["generation"], judging["discriminator"] = generation_loss(*scores, least_squares=painter.kind == "map")
+    if kinds == 3:
+        found = model.encode_again(images[n if cfg.w_disentangle else 2 * n :])
+    if cfg.w_disentangle:
+        losses["disentangle"] = disentangle_loss(model, found[:n], found[n:], title_class, ingredients)
+        if painter.kind == "vector":
+            losses["disentangle"] = losses["disentangle"] + vector_loss(model.classify(S)[0])
+    if cfg.w_reconstruction:
+        losses["reconstruction"] = reconstruction_loss(found[-n:], photos[:n], painter.shape(images[-n:]), S2)
+    if cfg.w_pixel:
+        losses["pixel"] = F.l1_loss(images[: 2 * n], real.repeat(2, 1, 1, 1))
+    if model.stand_in:
+        judging["stand-in"] = F.mse_loss(model.stand_in(real), photos[:n].detach())
+    return losses, judging
+
+
+# ------------------------------------------------------ Training ------------------------------------------------------
+
+
+def make_optimisers(model: Model, stage: int) -> dict[str, torch.optim.Adam]:
+    """The learners descend eq. 7. The judges descend their own losses."""
+    cfg, painters = model.cfg, model.painters[stage - 1 : stage]
+    meaning = [model.photo_encoder, model.recipe_encoder, model.shared, model.classifier] if stage == 1 else []
+    drawing = [network for painter in painters for network in (painter.encoder, painter.generator)]
+    judges = [model.critic if stage == 1 else None, model.stand_in, *(painter.discriminator for painter in painters)]
+
+    def adam(*groups: tuple[Sequence[nn.Module | None], float]) -> torch.optim.Adam:
+        listed = [{"params": [p for m in nets if m for p in m.parameters()], "lr": lr, "full_lr": lr} for nets, lr in groups]
+        return torch.optim.Adam(listed, betas=(0.5, 0.999), fused=True)
+
+    return {"judges": adam((judges, cfg.gan_lr)), "learners": adam((meaning, cfg.lr), (drawing, cfg.gan_lr))}
+
+
+def training_step(model: Model, batch: Batch, stage: int, optimisers: dict[str, torch.optim.Adam]) -> dict[str, Tensor]:
+    """One forward pass serves both sides: each takes its own loss's gradient for its own weights."""
+    with data.autocast():
+        losses, judging = all_losses(model, batch, stage)
+    goals = {"judges": sum(judging.values()), "learners": total_loss(model.cfg, losses)}
+    model.zero_grad()
+    for side, goal in goals.items():
+        if isinstance(goal, Tensor):
+            goal.backward(inputs=[p for g in optimisers[side].param_groups for p in g["params"]], retain_graph=side == "judges")
+    data.average_gradients(model.parameters())
+    for optimiser in optimisers.values():
+        optimiser.step()
+    return {name: loss.detach() for name, loss in (losses | judging).items()}
+
+
+def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> list[data.Row]:
+    """Stage 1, keeping the epoch with the best validation recall; then stage 2 around those frozen encoders."""
+    cfg = model.cfg
+    sides = {stage: make_optimisers(model, stage) for stage in range(1, max(1, len(model.painters)) + 1)}
+    run = data.Checkpoint(folder, cfg.seed, model=model, **{f"{k}{stage}": v for stage in sides for k, v in sides[stage].items()})
+    for stage, optimisers in sides.items():
+        epochs, size = (cfg.epochs, cfg.batch) if stage == 1 else (cfg.map_epochs, cfg.drawn)
+        for epoch, order in run.epochs(f"stage {stage}", epochs):
+            model.train(stage == 1)
+            for group in (group for optimiser in optimisers.values() for group in optimiser.param_groups):
+                group["lr"] = group["full_lr"] * (0.1 if epoch >= cfg.slow_after * epochs else 1)
+            count = len(training.recipes)
+            batches = data.my_share(torch.randperm(count, generator=order).tensor_split(min(count // 2, math.ceil(count / size))))
+            steps = [training_step(model, training.batch(rows), stage, optimisers) for rows in data.progress(batches, "batches")]
+            row: data.Row = {name: torch.stack([step[name] for step in steps]).mean() for name in steps[0]}
+            if stage == 1:
+                data.share_buffers(model)
+                row["val R@1"] = np.mean([way["R@1"] for way in evaluate.retrieval_scores(*validation.embed(model))[:2]])
+                if row["val R@1"] >= max((past["val R@1"] for past in run.history), default=0):
+                    run.extra["best"] = data.snapshot(model)
+                if epoch == epochs - 1:
+                    model.load_state_dict(run.extra.pop("best"))
+            run.log(f"stage {stage}", epoch, row)
+        data.note(data.render({f"Validation after stage {stage}": evaluate.retrieval_scores(*validation.embed(model))}))
+    return run.history
+
+
+# ------------------------------------------------- Labels and inputs -------------------------------------------------
+
+FILLERS = {"a", "and", "au", "de", "for", "in", "la", "of", "on", "or", "s", "the", "with"}
+
+
+def title_bigrams(recipe: data.Recipe) -> set[str]:
+    return {" ".join(pair) for pair in itertools.pairwise(data.words(recipe.title)) if not FILLERS.intersection(pair)}
+
+
+def field_texts(recipe: data.Recipe) -> dict[Field, str]:
+    return {"title": recipe.title, "ingredients": ", ".join(data.ingredient_names(recipe)), "steps": " ".join(recipe.steps)}
+
+
+class Labels(NamedTuple):
+    """Classes and vocabulary, most frequent first and numbered from 1. They come from the training split alone."""
+
+    titles: dict[str, int]
+    ingredients: dict[str, int]
+    words: dict[str, int]
+    idf: list[float]
+
+
+def derive_labels(recipes: Sequence[data.Recipe]) -> Labels:
+    """As in ACME: title bigrams of over 20 recipes, and ingredients of at least 4. Small sets get lower thresholds."""
+
+    def frequent(sets: Iterable[Iterable[str]], least: int, most: int) -> dict[str, int]:
+        counts = Counter(item for items in sets for item in sorted(set(items)))
+        return {item: count for item, count in counts.most_common(most) if count >= min(least, 2 + len(recipes) // 1000)}
+
+    titles, ingredients = frequent(map(title_bigrams, recipes), 21, 1047), frequent(map(data.ingredient_names, recipes), 4, 4102)
+    words = frequent((data.words(" ".join(field_texts(r).values())) for r in recipes), 4, 30_000)
+    numbered = [{item: number for number, item in enumerate(items, 1)} for items in (titles, ingredients, words)]
+    return Labels(numbered[0], numbered[1], numbered[2], [math.log(1 + len(recipes) / count) for count in words.values()])
+
+
+class Inputs:
+    """Turns photos and recipes into what the encoders read."""
+
+    def __init__(self, cfg: Config, labels: Labels) -> None:
+        self.cfg, self.labels, self.idf = cfg, labels, np.array([0, *labels.idf], np.float32)
+        self.frozen = functools.cache(data.Encoder)
+
+    def photos(self, paths: Sequence[Path], cache: bool = True) -> Any:
+        """Something to index with rows: frozen features, or pixels."""
+        if not self.cfg.photo_encoder:
+            return data.photo_pixels(paths, self.cfg.photo_size, cache)
+        encoder = self.frozen(self.cfg.photo_encoder)
+
+        def compute(part: Sequence[Path]) -> Tensor:
+            return encoder.photos(data.in_threads(data.read_photo, part))[:, None]
+
+        return data.cached(f"photos-{encoder.identity('photos')}", paths, compute, 8) if cache else compute(paths)
+
+    def recipes(self, recipes: Sequence[data.Recipe], cache: bool = True) -> list[Text]:
+        if not self.cfg.text_encoder:
+            return [Text(self.sequences(recipe), self.idf[:0], torch.empty(0)) for recipe in recipes]
+        encoder = self.frozen(self.cfg.text_encoder)
+        texts = [text.lower() if name in self.cfg.fields else "" for r in recipes for name, text in field_texts(r).items()]
+        if cache:
+            features = data.cached(f"texts-{encoder.identity('texts')}", texts, encoder.texts, 32)[:].cpu()
+        else:
+            features = encoder.texts(texts).cpu()
+        features *= torch.tensor(list(map(bool, texts)))[:, None]
+        bags = data.batched([self.bag(text) for text in texts], len(FIELDS))
+        return [Text([ids for ids, _ in bag], np.concatenate([w for _, w in bag]), x) for bag, x in zip(bags, features.split(len(FIELDS)))]
+
+    def word_ids(self, text: str) -> np.ndarray:
+        return np.array([self.labels.words.get(word, 0) for word in data.words(text)] or [0])
+
+    def bag(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct words of a text, with TF-IDF weights of unit length."""
+        ids, counts = np.unique(self.word_ids(text), return_counts=True)
+        weights = (1 + np.log(counts, dtype=np.float32)) * self.idf[ids]
+        return ids, weights / (np.linalg.norm(weights) + 1e-6)
+
+    def sequences(self, recipe: data.Recipe) -> list[np.ndarray]:
+        """The first 20 ingredients, then each step. A title, if it is read, counts as the first step."""
+        fields = self.cfg.fields
+        names = [self.labels.ingredients.get(name, 0) for name in data.ingredient_names(recipe)[:20] if "ingredients" in fields]
+        steps = [recipe.title] * ("title" in fields) + recipe.steps * ("steps" in fields)
+        return [np.array(names or [0]), *map(self.word_ids, steps or [""])]
+
+
+class Pairs:
+    """Recipes with their photos, ready to batch. Training draws one of a recipe's photos; scoring takes the first."""
+
+    def __init__(self, inputs: Inputs, recipes: Sequence[data.Recipe], training: bool = False) -> None:
+        self.cfg, self.labels, self.recipes = inputs.cfg, inputs.labels, recipes
+        photos = [recipe.photos if training else recipe.photos[:1] for recipe in recipes]
+        self.paths, self.counts = list(itertools.chain(*photos)), torch.tensor(list(map(len, photos)))
+        self.firsts = self.counts.cumsum(0) - self.counts
+        self.photos, self.texts = inputs.photos(self.paths), inputs.recipes(recipes)
+        self.pixels = data.photo_pixels(self.paths, self.cfg.photo_size) if self.cfg.draws else None
+        classes = ([self.labels.titles[b] for b in title_bigrams(r) if b in self.labels.titles] for r in recipes)
+        self.title_class = torch.tensor([min(found, default=0) for found in classes])  # the most frequent bigram
+
+    def batch(self, rows: Tensor) -> Batch:
+        cfg, chosen = self.cfg, (self.firsts[rows] + (torch.rand(len(rows)) * self.counts[rows]).long()).numpy()
+        vary = augment if cfg.augment else Tensor.float
+        if cfg.photo_encoder:
+            photos, pixels = self.photos[chosen], vary(self.pixels[chosen[: cfg.drawn]]) if self.pixels else torch.empty(0)
+        else:
+            photos = vary(self.photos[chosen])
+            pixels = photos[: cfg.drawn]
+        present = np.zeros((len(rows), len(self.labels.ingredients) + 1), np.float32)
+        for marks, row in zip(present, rows.tolist()):
+            marks[[self.labels.ingredients.get(name, 0) for name in data.ingredient_names(self.recipes[row])]] = 1
+        texts = [self.texts[row] for row in rows.tolist()]
+        return Batch(photos, texts, data.to_device(self.title_class[rows]), joined([present[:, 1:]]), pixels)
+
+    def embed(self, model: Model) -> tuple[Tensor, Tensor]:
+        return embed(model, model.photo_encoder, self.photos), embed(model, model.recipe_encoder, self.texts)
+
+
+def augment(pixels: Tensor) -> Tensor:
+    """A random seven eighths of each photo, mirrored half of the time."""
+    frames = torch.eye(2, 3).repeat(len(pixels), 1, 1) * 0.875
+    frames[:, 0, 0] *= 2 * torch.randint(2, (len(pixels),)) - 1
+    frames[:, :, 2].uniform_(-0.125, 0.125)
+    grid = F.affine_grid(data.to_device(frames), list(pixels.shape), align_corners=False)
+    return F.grid_sample(pixels.float(), grid, "bicubic", "border", align_corners=False).clamp(-1, 1)
+
+
+@torch.no_grad()
+def embed(model: Model, encoder: nn.Module, items: Any) -> Tensor:
+    """Photos or recipes in the shared space, (items, width)."""
+    model.eval()
+    parts = (items[start : start + 64] for start in data.progress(range(0, len(items), 64), "Embedding"))
+    return torch.cat([model.embed(encoder(part.float() if isinstance(part, Tensor) else part)) for part in parts])
+
+
+# --------------------------------------------------- A trained run ---------------------------------------------------
+
+
+class Collection(NamedTuple):
+    """What a search looks through, embedded once."""
+
+    vectors: dict[str, Tensor]  # of the "recipes" and of the "photos"
+    entries: dict[str, list[data.Row]]  # what to print for each
+
+
+class RDEGAN:
+    """A model with its labels. `load(run)` gives one."""
+
+    def __init__(self, model: Model, inputs: Inputs, folder: Path) -> None:
+        self.model, self.inputs, self.folder = model.to(data.DEVICE, memory_format=torch.channels_last), inputs, folder
+        self.collection = functools.cache(self.read_collection)
+
+    def meaning(self, photo: Path | str | None = None, recipe: data.Recipe | None = None, text: str = "") -> Tensor:
+        """The embedding of a photo, a recipe or free text, (1, width)."""
+        if [bool(photo), bool(recipe), bool(text.strip())].count(True) != 1:
+            raise data.InputError("give exactly one of --photo, --recipe and --text")
+        if photo:
+            return embed(self.model, self.model.photo_encoder, self.inputs.photos([Path(photo)], cache=False))
+        recipe = recipe or data.Recipe(title=text)
+        if not any(field_texts(recipe)[name] for name in self.model.cfg.fields):  # let the model read what there is
+            text = " ".join(data.words(" ".join(field_texts(recipe).values())))
+            recipe = data.Recipe("", text, steps=[text], names=[n for n in self.inputs.labels.ingredients if f" {n} " in f" {text} "])
+        return embed(self.model, self.model.recipe_encoder, self.inputs.recipes([recipe], cache=False))
+
+    def save_collection(self, recipes: Sequence[data.Recipe], path: Path) -> None:
+        photos = [(recipe, photo) for recipe in recipes for photo in recipe.photos]
+        vectors = {"recipes": embed(self.model, self.model.recipe_encoder, self.inputs.recipes(recipes))}
+        if photos:
+            vectors["photos"] = embed(self.model, self.model.photo_encoder, self.inputs.photos([p for _, p in photos]))
+        entries = {"recipes": [{"id": r.id, "title": r.title} for r in recipes]}
+        entries["photos"] = [{"id": r.id, "title": r.title, "photo": str(p)} for r, p in photos]
+        data.save_tensors(path, {k: F.normalize(v).half() for k, v in vectors.items()}, kind="collection", entries=entries)
+
+    def read_collection(self, path: Path | str | None) -> Collection:
+        """The run's own recipes, or those at `path`."""
+        file = self.folder / "collection.safetensors"
+        if path:
+            recipes = data.with_readable_photos(data.read_recipes(path))
+            name = data.digest(data.weights_digest(self.model), data.recipes_digest(recipes), [r.photos for r in recipes])
+            if not (file := data.cache_folder() / f"collections/{name}.safetensors").exists():
+                self.save_collection(recipes, file)
+        vectors, record = data.load_tensors(file, "collection")
+        return Collection({name: x.to(data.DEVICE).float() for name, x in vectors.items()}, record["entries"])
+
+    def search(
+        self, photo: Path | str | None = None, recipe: data.Recipe | None = None, text: str = "", among: Path | str | None = None, top: int = 5
+    ) -> list[data.Row]:
+        """The recipes nearest to a photo, or the photos nearest to a recipe or a text."""
+        query, collection, side = self.meaning(photo, recipe, text), self.collection(among), "recipes" if photo else "photos"
+        if side not in collection.vectors or top < 1:
+            raise data.InputError("--top must be at least 1" if top < 1 else f"{among}: has no photos to search")
+        best = (collection.vectors[side] @ F.normalize(query)[0]).topk(min(top, len(collection.entries[side])))
+        return [{"cosine": score, **collection.entries[side][i]} for score, i in zip(best.values.tolist(), best.indices.tolist())]
+
+    @torch.no_grad()
+    def draw(self, meanings: Tensor, shapes: Sequence[Path], stage: int = 0) -> list[Image.Image]:
+        """G(meaning, shape of the photo) for each pair, by default with the last stage."""
+        if not self.model.painters:
+            raise data.InputError("this run was trained without generation")
+        painter, images = self.model.painters[stage - 1], []
+        for part, paths in zip(meanings.split(32), data.batched(shapes, 32)):
+            with data.autocast():
+                images += data.to_images(painter.generator(part, painter.shape(data.read_pixels(paths, self.model.cfg.photo_size))))
+        return images
+
+    def generate(self, shape: Path | str, photo: Path | str | None = None, recipe: data.Recipe | None = None, text: str = "") -> Image.Image:
+        return self.draw(self.meaning(photo, recipe, text), [Path(shape)])[0]
+
+    def generation_scores(self, V: Tensor, R: Tensor, paths: list[Path]) -> list[data.Row]:
+        """Each of up to 1,000 meanings is drawn in the shape of another photo."""
+        cfg, paths, rows = self.model.cfg, paths[:1000], []
+        shapes, drawn_dishes = paths[1:] + paths[:1], all(map(evaluate.is_dish, paths))
+        extractor = data.Encoder(cfg.fid_model) if cfg.fid_model and len(paths) > 1 else None
+        real = extractor and evaluate.fid_features(extractor, data.to_images(data.read_pixels(paths, cfg.size)))
+        for stage, (source, meanings) in itertools.product(range(len(self.model.painters)), {"photo": V, "recipe": R}.items()):
+            images = self.draw(meanings[: len(paths)], shapes, stage + 1)
+            rows.append({"stage": stage + 1, "meaning from": source, "images": len(images)})
+            if extractor and real is not None:
+                rows[-1] |= {"FID": evaluate.frechet_distance(real, evaluate.fid_features(extractor, images)), "by": cfg.fid_model}
+            if drawn_dishes:
+                rows[-1] |= evaluate.swap_scores(images, paths, shapes)
+        return rows
+
+    def score(self, recipes: Sequence[data.Recipe], out: Path | None) -> data.Row:
+        """Retrieval and generation on these pairs. `out` receives the embeddings and the figures."""
+        pairs = Pairs(self.inputs, recipes)
+        V, R = pairs.embed(self.model)
+        results: data.Row = {"pairs": len(recipes), "retrieval": evaluate.retrieval_scores(V, R)}
+        if len(recipes) >= 10_000:
+            results["retrieval"] += evaluate.retrieval_scores(V, R, 10_000)
+        if self.model.cfg.text_encoder and "title" in self.model.cfg.fields:
+            titles = embed(self.model, self.model.recipe_encoder, self.inputs.recipes([data.Recipe(title=r.title) for r in recipes]))
+            results["retrieval from titles alone"] = evaluate.retrieval_scores(V, titles)[:2]
+        if self.model.painters:
+            results["generation"] = self.generation_scores(V, R, pairs.paths)
+        if out:
+            evaluate.save_retrieval(V, R, recipes, out)
+        if out and self.model.painters:
+            n = min(6, len(recipes))
+            images = self.draw(V[-n:].repeat_interleave(n, 0), pairs.paths[:n] * n)
+            evaluate.swap_grid(images, recipes[-n:], pairs.paths[:n], out / "grid.png")
+        return results
+
+    def test(self, path: Path | str, out: Path | None = None) -> data.Row:
+        """Score the test split of any collection, or all of it if it has none."""
+        recipes = data.read_pairs(path)
+        held_out = [recipe for recipe in recipes if recipe.split == "test"]
+        return {"split": "test" if held_out else "all"} | self.score(held_out or recipes, out)
+
+
+def load(run: Path | str) -> RDEGAN:
+    weights, record = data.load_tensors(Path(run, "weights.safetensors"), "rdegan")
+    cfg, labels = Config(**record["config"]), Labels(**record["labels"])
+    model = Model(cfg, labels, *record["widths"])
+    model.load_state_dict(weights)
+    return RDEGAN(model.eval(), Inputs(cfg, labels), Path(run))
+
+
+# ------------------------------------------------------ Commands ------------------------------------------------------
+
+
+def train(cfg: Config) -> data.Row:
+    """Train, or resume, then score the test split."""
+    out, recipes = Path(cfg.out or f"runs/rdegan-{cfg.preset}"), data.read_pairs(cfg.data or data.demo_set("dishes"), cfg.limit)
+    splits = {name: [recipe for recipe in recipes if recipe.split == name] for name in ("train", "val", "test")}
+    counts = ", ".join(f"{len(part)} {name}" for name, part in splits.items())
+    if min(len(splits["train"]), len(splits["val"])) < 2:
+        raise data.InputError(f"{cfg.data}: training needs at least two train and two val recipes, but there are {counts}")
+    data.note(f"Recipes: {counts}. Training on {data.DEVICE}")
+    data.note_departures(cfg, PAPER)
+    with data.claim(out, "config.json", asdict(cfg) | {"recipes": data.recipes_digest(recipes)}):
+        if results := data.read_results(out):
+            return results
+        inputs = Inputs(cfg, derive_labels(splits["train"]))
+        if cfg.draws and cfg.fid_model:
+            data.Encoder(cfg.fid_model)  # if it cannot be had, say so now and not after training
+        training, validation = Pairs(inputs, splits["train"], training=True), Pairs(inputs, splits["val"])
+        widths = training.photos[:1].shape[-1], training.texts[0].features.shape[-1]
+        torch.manual_seed(cfg.seed)
+        trained = RDEGAN(Model(cfg, inputs.labels, *widths), inputs, out)
+        history = fit(trained.model, training, validation, out)
+
+        def save() -> data.Row:
+            record = {"config": asdict(cfg), "labels": inputs.labels._asdict(), "widths": widths}
+            data.save_tensors(out / "weights.safetensors", trained.model.state_dict(), kind="rdegan", **record)
+            trained.save_collection(recipes, out / "collection.safetensors")
+            evaluate.draw_curves(history, out / "curves.png")
+            split = cfg.score if splits[cfg.score] else "val"
+            return data.finish(out, {"split": split} | trained.score(splits[split], out))
+
+        return data.first_only(save)
+
+
+def test(run: Path, data_: data.DataFlag, out: Path | None = None) -> data.Row:
+    """Score a trained run on any recipes. --out, a new folder, receives the embeddings and the figures."""
+    return load(run).test(data_, out and data.new_path(out))
+
+
+def search(
+    run: Path, photo: Path | None = None, recipe: Path | None = None, text: str = "", data_: data.OptionalDataFlag = None, top: int = 5
+) -> data.Row:
+    """Find recipes for a photo, or photos for a recipe file or a text: in the run's own collection, or in --data."""
+    return {"nearest": load(run).search(photo, recipe and data.read_recipe(recipe), text, data_, top)}
+
+
+def generate(run: Path, shape: Path, out: Path, photo: Path | None = None, recipe: Path | None = None, text: str = "") -> data.Row:
+    """Draw the meaning of a photo, a recipe file or a text in the shape of another photo."""
+    if out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
+        raise data.InputError(f"{out}: --out must end in .png, .jpg or .webp")
+    with data.writing(data.new_path(out)) as partial:
+        load(run).generate(shape, photo, recipe and data.read_recipe(recipe), text).save(partial)
+    return {"image": str(out)}
+
+
+def main() -> None:
+    data.main_of(__doc__, {"train": train, "test": test, "search": search, "generate": generate}, PRESETS)
+
+
+if __name__ == "__main__":
+    main()
