@@ -790,7 +790,7 @@ class Encoder:
 
         self.name, self.classes = name, transformers
         self.model = pretrained(transformers.AutoModel, name, dtype=dtype or fast_dtype())
-        self.model.requires_grad_(False).eval().to(DEVICE)
+        self.model.eval().to(DEVICE)
         self.two_towers = hasattr(self.model, "get_text_features")
 
     @functools.cached_property
@@ -804,11 +804,13 @@ class Encoder:
     def pixels(self, images: Sequence[Image.Image]) -> Tensor:
         return self.processor(list(images), return_tensors="pt")["pixel_values"].to(DEVICE, self.model.dtype)
 
+    @torch.no_grad()
     def patches(self, images: Sequence[Image.Image]) -> Tensor:
         """(images, patches, width)"""
         hidden = (self.model.vision_model if self.two_towers else self.model)(self.pixels(images)).last_hidden_state
         return hidden.flatten(2).mT if hidden.ndim == 4 else hidden
 
+    @torch.no_grad()
     def photos(self, images: Sequence[Image.Image]) -> Tensor:
         """(images, width), of unit length"""
         pooled = (
@@ -818,6 +820,7 @@ class Encoder:
         )
         return nn.functional.normalize(pooled.float())
 
+    @torch.no_grad()
     def texts(self, texts: Sequence[str]) -> Tensor:
         """(texts, width), of unit length. Text past the model's context is not read."""
         length = min(512, self.model.config.get_text_config().max_position_embeddings, self.tokenizer.model_max_length)
@@ -1043,7 +1046,7 @@ FOODS = {
 DISH_MEANING = {"base": list(FOODS), "topping": list(FOODS), "sauce": list(FOODS), "cut": ["cubes", "strips", "rings"]}
 DISH_SHAPE = {
     "plate": ["round", "square"], "glaze": ["white", "skyblue", "silver"],
-    "table": ["black", "navy", "teal", "slategray"], "x": ["13", "16", "19"], "y": ["13", "16", "19"],
+    "table": ["black", "navy", "teal", "slategray"], "x": ["12", "16", "20"], "y": ["12", "16", "20"],
 }  # fmt: skip
 COLOURS = {
     "red": ("#e83030", "roter"),
@@ -1069,14 +1072,12 @@ def draw_dish(
             4 * (int(y) + down + high) - 1,
         ]
 
-    pen.rounded_rectangle(box(13, 13), 50 if plate == "round" else 8, glaze)
+    pen.rounded_rectangle(box(12, 12), 48 if plate == "round" else 8, glaze)
     pen.ellipse(box(10, 10), FOODS[base])
     if cut == "rings":
-        pen.ellipse(box(8, 8), outline=FOODS[topping], width=10)
-    for piece in {
-        "cubes": [(2, 2, i, j) for i in (-5, 5) for j in (-5, 5)],
-        "strips": [(7, 1, 0, -5), (7, 1, 0, 5)],
-    }.get(cut, []):
+        pen.ellipse(box(8, 8), outline=FOODS[topping], width=12)
+    pieces = {"cubes": [(2, 2, i, j) for i, j in ((-6, 0), (6, 0), (0, -6), (0, 6))], "strips": [(6, 2, 0, -6), (6, 2, 0, 6)]}
+    for piece in pieces.get(cut, []):
         pen.rectangle(box(*piece), FOODS[topping])
     pen.ellipse(box(3, 3), FOODS[sauce])
     return image.reduce(4)

@@ -101,11 +101,11 @@ class LatentDiffusion(nn.Module):
             down_block_types=["DownBlock2D", "CrossAttnDownBlock2D"], up_block_types=["CrossAttnUpBlock2D", "UpBlock2D"],
             cross_attention_dim=width, attention_head_dim=4,
         )  # fmt: skip
+        self.unet.set_attn_processor(diffusers.models.attention_processor.AttnProcessor())  # faster at this size
         self.scheduler = diffusers.PNDMScheduler(  # Stable Diffusion 1.5's noise levels
             beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", skip_prk_steps=True, steps_offset=1
         )
-        self.signal: Tensor
-        self.register_buffer("signal", self.scheduler.alphas_cumprod.clone())  # ᾱ_t, (1000,)
+        self.signal = nn.Buffer(self.scheduler.alphas_cumprod.clone())  # ᾱ_t, (1000,)
 
     def autoencoder_loss(self, images: Tensor) -> Tensor:
         """Images must survive the trip through the latent space, and a slight KL term keeps that space tame."""

@@ -300,7 +300,7 @@ def save_retrieval(photos: Tensor, recipes: Tensor, pairs: Sequence[data.Recipe]
     """The embeddings with their ids, and a sheet of the first recipes' nearest photos."""
     for name, vectors in {"photos": photos, "recipes": recipes}.items():
         with data.writing(folder / f"{name}.npy") as partial:
-            np.save(partial, F.normalize(vectors).cpu().numpy())
+            np.save(partial, vectors.cpu().numpy())
     data.write_lines(folder / "ids.txt", [pair.id for pair in pairs])
     found = (recipes[:6] @ photos.T).topk(min(5, len(pairs))).indices.tolist()
     rows = [[(pairs[j].photos[0], "✓ " * (i == j) + pairs[j].title) for j in row] for i, row in enumerate(found)]

@@ -76,12 +76,12 @@ class Config:
 
 PAPER = Config()
 QUICK = replace(
-    PAPER, preset="quick", pre_norm=True, encoder="facebook/dinov2-small", dropout=0.25, optimiser="muon", lr=7e-3,
-    warmup=150, decay="linear", batch_tokens=4096, epochs=36, updates=0, patience=0, average=5,
+    PAPER, preset="quick", pre_norm=True, encoder="facebook/dinov2-small", dropout=0.15, both_ways=0.5, weight_decay=0.1, optimiser="muon", lr=7e-3,
+    warmup=150, decay="linear", batch_tokens=4096, epochs=24, updates=0, patience=0, average=5,
 )  # fmt: skip
 DEMO = replace(
-    QUICK, preset="demo", layers=2, width=64, feed_forward=128, encoder="pixels", dropout=0.1, warmup=30,
-    batch_tokens=1024, epochs=20, average=2,
+    QUICK, preset="demo", layers=2, width=64, feed_forward=128, encoder="pixels", both_ways=0.0, dropout=0.1, warmup=30,
+    batch_tokens=1024, epochs=16, average=2,
 )  # fmt: skip
 PRESETS = {"quick": QUICK, "paper": PAPER, "demo": DEMO}
 
@@ -121,7 +121,9 @@ class Attention(nn.Module):
         """`bias` is -inf where a word may not look. In beam search a sentence's hypotheses share `keys_values`."""
         k, v = keys_values.chunk(2, 1)
         q = self.q(x).view(len(k), -1, self.heads, k.shape[3]).transpose(1, 2)  # (batch, heads, words, head width)
-        return self.out(F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).reshape(x.shape))
+        scores = q * k.shape[3] ** -0.5 @ k.mT  # written out: on short sentences, torch's fused CPU kernel is slower
+        weights = (scores if bias is None else scores + bias.to(scores.dtype)).softmax(-1)
+        return self.out((weights @ v).transpose(1, 2).reshape(x.shape))
 
 
 class Layer(nn.Module):

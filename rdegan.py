@@ -50,6 +50,7 @@ class Config:
     kernel: int = 5  # of the convolutions after upsampling
     first_shape: Literal["vector", "map", "none"] = "vector"  # of stage 1; map trains all at once, none is ACME's way
     map_channels: int = 0  # narrow the shape map to this many; 0 leaves it whole
+    shape_noise: float = 0.0  # added to the shape in training, so that the generator prefers what the meaning tells
     shape_colour: Literal["all", "rim", "none"] = "all"  # where in the photo the shape encoder sees colour
     # The losses. At weight 0, a loss is not computed
     w_class: float = 0.02  # eq. 1
@@ -62,22 +63,24 @@ class Config:
     margin: float = 0.3  # α in eq. 3
     softness: float = 0.0  # above 0, eq. 3 takes a soft minimum over the negatives, at this temperature
     judge_swaps: bool = False  # eq. 4 also covers the swapped images of eq. 5
+    judge_meaning: bool = False  # stage 2's discriminator is told the recipe
     # Training
     epochs: int = 50  # of stage 1, Encode Vector
     map_epochs: int = 50  # of stage 2, Encode Map
     batch: int = 64  # pairs in a step of stage 1, in each process
     drawn: int = 64  # how many of them are drawn as images; the batch of stage 2
-    lr: float = 1e-4  # of the meaning encoders and the classifier
+    lr: float = 1e-4  # of the meaning encoders and the shared layer
     gan_lr: float = 1e-4  # of all other networks
     slow_after: float = 0.4  # after this share of a stage, learning rates fall to a tenth
     dropout: float = 0.0  # on frozen features and on words, where they are corrected
     drop_fields: float = 0.0  # the chance of hiding each field of a recipe from a frozen text encoder
+    hubs: float = 0.0  # in retrieval, mark down what is near to many training pairs by this much
     augment: bool = True  # shift and mirror the training photos
     score: Literal["test", "val"] = "test"  # the split to report; use val while tuning
     fid_model: str = evaluate.INCEPTION  # the extractor for FID; "" skips FID
 
     def __post_init__(self) -> None:
-        data.require(self, "width word_width size channels kernel epochs batch drawn lr gan_lr", "dropout drop_fields")
+        data.require(self, "width word_width size channels kernel epochs batch drawn lr gan_lr", "dropout drop_fields hubs")
         if self.size % 16 or self.channels % 16 or self.width % 4 or self.kernel % 2 == 0 or min(self.batch, self.drawn) < 2:
             raise data.InputError("--size and --channels must be multiples of 16, --width of 4, --kernel odd, batches over 1")
         if not self.fields or not (self.draws or self.w_class or self.w_alignment or self.w_triplet):
@@ -97,14 +100,14 @@ SIGLIP = "google/siglip-base-patch16-224"
 PAPER = Config()
 QUICK = replace(
     PAPER, preset="quick", cnn="small", photo_encoder=SIGLIP, text_encoder=SIGLIP, fields=FIELDS, width=768, size=64,
-    channels=64, kernel=3, map_channels=4, shape_colour="rim", w_reconstruction=0.02, w_pixel=0.08, softness=0.02,
-    judge_swaps=True, epochs=30, map_epochs=12, batch=256, drawn=16, gan_lr=6e-4, slow_after=0.8, dropout=0.3,
-    drop_fields=0.2,
+    channels=64, kernel=3, map_channels=4, shape_colour="rim", w_reconstruction=0.02, w_pixel=0.08, softness=0.01, hubs=0.7, lr=3e-5, shape_noise=0.5, judge_meaning=True,
+    judge_swaps=True, epochs=24, map_epochs=12, batch=256, drawn=16, gan_lr=6e-4, slow_after=0.8, dropout=0.5,
+    drop_fields=0.15,
 )  # fmt: skip
 DEMO = replace(
     PAPER, preset="demo", cnn="small", width=64, word_width=32, size=32, channels=48, kernel=3, map_channels=4,
-    w_disentangle=0.02, w_reconstruction=0.05, w_pixel=0.2, softness=0.05, judge_swaps=True, epochs=30, map_epochs=40,
-    drawn=16, lr=3e-3, gan_lr=1e-3, slow_after=0.8, augment=False, fid_model="",
+    w_class=0.3, w_generation=0.002, w_disentangle=0.002, w_reconstruction=0.01, w_pixel=0.2, softness=0.1, shape_noise=1.0, judge_meaning=True, judge_swaps=True, epochs=40, map_epochs=30,
+    drawn=16, lr=3e-3, gan_lr=2e-3, slow_after=0.8, augment=False, fid_model="",
 )  # fmt: skip
 PRESETS = {"quick": QUICK, "paper": PAPER, "demo": DEMO}
 
@@ -130,10 +133,8 @@ class CNN(nn.Module):
             steps = [(3, c // 2, 2), (c // 2, c // 2, 1), (c // 2, c, 2), (c, 2 * c, 2), (2 * c, 2 * c, 1)][: 3 if cut else 5]
             layers, self.channels = [convolution(*step) for step in steps], steps[-1][1]
         self.layers = nn.Sequential(*layers)
-        self.mean: Tensor
-        self.std: Tensor
-        self.register_buffer("mean", 2 * torch.tensor([0.485, 0.456, 0.406])[:, None, None] - 1)  # ImageNet's, for [-1, 1]
-        self.register_buffer("std", 2 * torch.tensor([0.229, 0.224, 0.225])[:, None, None])
+        self.mean = nn.Buffer(2 * torch.tensor([0.485, 0.456, 0.406])[:, None, None] - 1)  # ImageNet's, for [-1, 1]
+        self.std = nn.Buffer(2 * torch.tensor([0.229, 0.224, 0.225])[:, None, None])
 
     def train(self, mode: bool = True) -> "CNN":
         """Batch norm keeps ImageNet's statistics, or the generated images that pass through would corrupt them."""
@@ -151,7 +152,7 @@ def resize(images: Tensor, size: int) -> Tensor:
 
 def last_layer(before: int, after: int) -> nn.Sequential:
     """Hardest negatives pull a new encoder's outputs into one point. Standardising over the batch rules that out."""
-    return nn.Sequential(nn.Linear(before, after), nn.BatchNorm1d(after, affine=False))
+    return nn.Sequential(nn.Linear(before, after), nn.BatchNorm1d(after, momentum=0.5, affine=False))
 
 
 def photo_encoder(cfg: Config) -> nn.Sequential:
@@ -165,7 +166,7 @@ class Text(NamedTuple):
 
     ids: list[np.ndarray]  # for the LSTMs: the ingredients, then each step's words. Otherwise each field's words
     weights: np.ndarray  # TF-IDF of those words
-    features: Tensor  # (fields, width) from a frozen encoder, zero for a missing field
+    features: Tensor  # (2, width): the title and the ingredients by a frozen encoder, zero if missing
 
 
 class RecipeLSTM(nn.Module):
@@ -200,26 +201,27 @@ def last_state(lstm: nn.LSTM, items: Tensor, lengths: list[int]) -> Tensor:
 
 
 class Corrected(nn.Module):
-    """In place of a trained encoder: frozen features plus a linear correction that starts at zero."""
+    """In place of a trained encoder: centred frozen features, plus a linear correction that starts at zero."""
 
     def __init__(self, cfg: Config, parts: int, width: int) -> None:
         super().__init__()
         self.cfg, self.correction = cfg, nn.Linear(parts * width, cfg.width)
+        self.mean = nn.Buffer(torch.zeros(parts, width))
         nn.init.zeros_(self.correction.weight)
         nn.init.zeros_(self.correction.bias)
 
     def forward(self, features: Tensor) -> Tensor:
-        features = features.float() * self.cfg.width**0.5  # (batch, parts, feature width)
+        features = (features - self.mean) * features.any(2, keepdim=True) * self.cfg.width**0.5  # (batch, parts, width)
         own = F.pad(features.sum(1), (0, self.cfg.width - features.shape[2]))
         return own + self.correction(F.dropout(features.flatten(1), self.cfg.dropout, self.training))
 
 
 class FrozenRecipe(nn.Module):
-    """A frozen text encoder reads only the start of each field, so a bag of all their words adds to the correction."""
+    """A frozen encoder reads the title and the ingredient names. The steps are too long for it, so they join a bag of words."""
 
     def __init__(self, cfg: Config, labels: "Labels", width: int) -> None:
         super().__init__()
-        self.cfg, self.corrected = cfg, Corrected(cfg, len(FIELDS), width)
+        self.cfg, self.corrected = cfg, Corrected(cfg, 2, width)
         self.bag = nn.EmbeddingBag.from_pretrained(torch.zeros(len(labels.idf) + 1, cfg.width), freeze=False, mode="sum")
 
     def forward(self, recipes: Sequence[Text]) -> Tensor:
@@ -228,8 +230,8 @@ class FrozenRecipe(nn.Module):
         weights = F.dropout(joined([r.weights for r in recipes]), self.cfg.dropout, self.training)
         words = self.bag(joined(fields), starts, weights).view(len(recipes), len(FIELDS), -1)  # (batch, fields, width)
         keep = torch.rand_like(words[..., :1]) >= self.cfg.drop_fields * self.training
-        keep |= ~(keep & features.any(2, keepdim=True)).any(1, keepdim=True)  # never hide all that there is
-        return self.corrected(features * keep) + (words * keep).sum(1) * self.cfg.width**0.5
+        keep |= ~(keep[:, :2] & features.any(2, keepdim=True)).any(1, keepdim=True)  # never hide all that there is
+        return self.corrected(features * keep[:, :2]) + (words * keep).sum(1) * self.cfg.width**0.5
 
 
 # ------------------------------------------------ Shape and generation ------------------------------------------------
@@ -280,7 +282,7 @@ class VectorGenerator(nn.Module):
 
 def adain(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """Each channel keeps its layout but takes its mean and spread from the meaning."""
-    return torch.addcmul(shift, F.group_norm(x, x.shape[1]), 1 + scale)
+    return torch.addcmul(shift, F.instance_norm(x).contiguous(memory_format=torch.channels_last), scale)
 
 
 class MapGenerator(nn.Module):
@@ -292,34 +294,35 @@ class MapGenerator(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(cfg.width, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 16 * c))
         self.blocks = nn.ModuleList(nn.Conv2d(c, c, 3, padding=1, bias=False) for _ in range(8))
         self.start, self.up = nn.Conv2d(inputs, c, 3, padding=1), upsampler(cfg, 2)
+        self.initial = nn.Buffer(torch.tensor([1.0, 0, 0, 0] * 4)[:, None])  # scales and shifts that make each block idle
 
     def forward(self, meaning: Tensor, shape: Tensor) -> Tensor:
         x = self.start(shape)  # (batch, channels, size / 4, size / 4)
-        styles = self.mlp(meaning).view(len(x), 8, 2, -1, 1, 1).permute(1, 2, 0, 3, 4, 5)
+        styles = (self.mlp(meaning).view(len(x), 16, -1) + self.initial).to(x.dtype).view(len(x), 8, 2, -1, 1, 1).movedim(0, 2)
         for i in range(0, 8, 2):
             x = x + adain(self.blocks[i + 1](adain(self.blocks[i](x), *styles[i]).relu()), *styles[i + 1])
         return self.up(x)  # (batch, 3, size, size)
 
 
 class Discriminator(nn.Module):
-    """Scores patches as real or generated. For a conditional GAN it is told the class; for LSGAN it looks at two scales."""
+    """Scores patches as real or generated. A conditional one also scores how well they fit a vector that it is told."""
 
-    def __init__(self, cfg: Config, classes: int) -> None:
+    def __init__(self, cfg: Config, scales: int, told: int) -> None:
         super().__init__()
         widths = [3, cfg.channels // 2, cfg.channels, 2 * cfg.channels]
         self.scales, self.scores = nn.ModuleList(), nn.ModuleList()
-        for _ in range(1 if classes else 2):
+        for _ in range(scales):
             layers = [[nn.Conv2d(a, b, 4, 2, 1), nn.LeakyReLU(0.2, inplace=True)] for a, b in itertools.pairwise(widths)]
             self.scales.append(nn.Sequential(*itertools.chain(*layers)))
             self.scores.append(nn.Conv2d(widths[-1], 1, 1))
-        self.condition = nn.Embedding.from_pretrained(torch.zeros(classes, widths[-1]), freeze=False) if classes else None
+        self.condition = nn.Linear(told, scales * widths[-1], bias=False) if told else None
 
-    def forward(self, images: Tensor, title_class: Tensor) -> Tensor:
+    def forward(self, images: Tensor, told: Tensor) -> Tensor:
         scores = []
         for i, (layers, score) in enumerate(zip(self.scales, self.scores)):
             h = layers(F.avg_pool2d(images, 2) if i else images)
-            fit = (h * self.condition(title_class)[..., None, None]).sum(1, keepdim=True) if self.condition else 0
-            scores.append((score(h) + fit).flatten(1))
+            wanted = self.condition(told).chunk(len(self.scales), 1)[i][..., None, None] if self.condition else None
+            scores.append((score(h) if wanted is None else score(h) + (h * wanted).sum(1, keepdim=True)).flatten(1))
         return torch.cat(scores, 1).float()  # (batch, patches)
 
 
@@ -334,15 +337,15 @@ class Painter(nn.Module):
             self.generator = MapGenerator(cfg, self.encoder.channels)
         else:
             self.generator = VectorGenerator(cfg, cfg.width * (2 if self.encoder else 1))
-        self.discriminator = Discriminator(cfg, 0 if kind == "map" else classes)
+        self.discriminator = Discriminator(cfg, 2, cfg.width * cfg.judge_meaning) if kind == "map" else Discriminator(cfg, 1, classes)
 
     def shape(self, images: Tensor) -> Tensor:
         return self.encoder(images) if self.encoder else images.new_zeros(len(images), 0)
 
 
 class Model(nn.Module):
-    def __init__(self, cfg: Config, labels: "Labels", photo_width: int = 0, text_width: int = 0) -> None:
-        """The two widths are those of the frozen encoders' features, where they are used."""
+    def __init__(self, cfg: Config, labels: "Labels", photo_width: int = 0, text_width: int = 0, pairs: int = 0) -> None:
+        """The widths are those of frozen features, and `pairs` the size of the training split, where they matter."""
         super().__init__()
         self.cfg, self.classes, width = cfg, len(labels.titles) + 1, cfg.width
         self.photo_encoder = Corrected(cfg, 1, photo_width) if cfg.photo_encoder else photo_encoder(cfg)  # E_V^m
@@ -356,6 +359,7 @@ class Model(nn.Module):
         self.painters: Any = nn.ModuleList(Painter(cfg, kind, self.classes) for kind in kinds)
         # Generated images are too many to pass through a large frozen encoder, so a small CNN learns to imitate it.
         self.stand_in = photo_encoder(cfg)[:-1] if cfg.photo_encoder and (cfg.w_disentangle or cfg.w_reconstruction) else None
+        self.known = nn.Buffer(torch.zeros(2, min(pairs, 8192) if cfg.hubs else 0, width))  # training V and R
         nn.init.eye_(self.shared.weight)
         nn.init.zeros_(self.classifier.weight)
         nn.init.constant_(self.classifier.bias, -math.log(max(2, len(labels.ingredients) / 10)))  # most are absent
@@ -363,6 +367,20 @@ class Model(nn.Module):
     def embed(self, features: Tensor) -> Tensor:
         """V = FC(E_V^m(photo)) and R = FC(E_R(recipe)), by the same weights, at a fixed length."""
         return F.normalize(self.shared(features).float()) * self.cfg.width**0.5  # (batch, width)
+
+    def searchable(self, embeddings: Tensor, of_photos: bool) -> Tensor:
+        """Unit vectors to rank by cosine. With `hubs`, 3 times that cosine is cos(V, R) - hub(V) - hub(R).
+
+        A hub is near to everything on the other side, and steals first places. Its mean cosine to its 16 nearest
+        training neighbours marks it down (Chowdhury et al. 2024). Four more coordinates carry that at a fixed length.
+        """
+        x = F.normalize(embeddings)
+        if not self.cfg.hubs:
+            return x
+        others = F.normalize(self.known[int(of_photos)])
+        hub = self.cfg.hubs * torch.cat([(part @ others.T).topk(min(16, len(others))).values.mean(1) for part in x.split(1024)])
+        own, other = [-hub, (1 - hub**2).sqrt()], [torch.ones_like(hub), torch.zeros_like(hub)]
+        return torch.cat([x, torch.stack(own + other if of_photos else other + own, 1)], 1) / 3**0.5
 
     def encode_again(self, images: Tensor) -> Tensor:
         """E_V^m of generated images, which must not move its batch statistics."""
@@ -461,10 +479,12 @@ def all_losses(model: Model, batch: Batch, stage: int) -> tuple[dict[str, Tensor
     S = painter.shape(batch.pixels)
     S2 = S.roll(1, 0)  # each pair's neighbour lends its shape
     kinds = 3 if cfg.w_disentangle or cfg.w_reconstruction else 2
-    images = painter.generator(torch.cat([R[:n], V[:n], V[:n]][:kinds]), torch.cat([S, S, S2][:kinds]))  # G(R,S), G(V,S), G(V1,S2)
+    meanings, shapes = torch.cat([R[:n], V[:n], V[:n]][:kinds]), torch.cat([S, S, S2][:kinds])
+    images = painter.generator(meanings, shapes + cfg.shape_noise * torch.randn_like(shapes))  # G(R,S), G(V,S), G(V1,S2)
     if cfg.w_generation:
         judged = kinds if cfg.judge_swaps else 2
-        scores = painter.discriminator(real, title_class), painter.discriminator(images[: judged * n], title_class.repeat(judged))
+        told = F.normalize(R[:n].detach()) if painter.kind == "map" else F.one_hot(title_class, model.classes).float()
+        scores = painter.discriminator(real, told), painter.discriminator(images[: judged * n], told.repeat(judged, 1))
         losses["generation"], judging["discriminator"] = generation_loss(*scores, least_squares=painter.kind == "map")
     if kinds == 3:
         found = model.encode_again(images[n if cfg.w_disentangle else 2 * n :])
@@ -487,15 +507,15 @@ def all_losses(model: Model, batch: Batch, stage: int) -> tuple[dict[str, Tensor
 def make_optimisers(model: Model, stage: int) -> dict[str, torch.optim.Adam]:
     """The learners descend eq. 7. The judges descend their own losses."""
     cfg, painters = model.cfg, model.painters[stage - 1 : stage]
-    meaning = [model.photo_encoder, model.recipe_encoder, model.shared, model.classifier] if stage == 1 else []
-    drawing = [network for painter in painters for network in (painter.encoder, painter.generator)]
+    meaning = [model.photo_encoder, model.recipe_encoder, model.shared] if stage == 1 else []
+    others = [model.classifier if stage == 1 else None, *(net for p in painters for net in (p.encoder, p.generator))]
     judges = [model.critic if stage == 1 else None, model.stand_in, *(painter.discriminator for painter in painters)]
 
     def adam(*groups: tuple[Sequence[nn.Module | None], float]) -> torch.optim.Adam:
         listed = [{"params": [p for m in nets if m for p in m.parameters()], "lr": lr, "full_lr": lr} for nets, lr in groups]
         return torch.optim.Adam(listed, betas=(0.5, 0.999), fused=True)
 
-    return {"judges": adam((judges, cfg.gan_lr)), "learners": adam((meaning, cfg.lr), (drawing, cfg.gan_lr))}
+    return {"judges": adam((judges, cfg.gan_lr)), "learners": adam((meaning, cfg.lr), (others, cfg.gan_lr))}
 
 
 def training_step(model: Model, batch: Batch, stage: int, optimisers: dict[str, torch.optim.Adam]) -> dict[str, Tensor]:
@@ -511,6 +531,10 @@ def training_step(model: Model, batch: Batch, stage: int, optimisers: dict[str, 
     for optimiser in optimisers.values():
         optimiser.step()
     return {name: loss.detach() for name, loss in (losses | judging).items()}
+
+
+def retrieval(model: Model, V: Tensor, R: Tensor, pool: int = 1000) -> list[data.Row]:
+    return evaluate.retrieval_scores(model.searchable(V, True), model.searchable(R, False), pool)
 
 
 def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> list[data.Row]:
@@ -535,13 +559,15 @@ def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> l
                     run.extra["best"] = data.snapshot(model)
                 if epoch == epochs - 1:
                     model.load_state_dict(run.extra.pop("best"))
+                    training.remember(model)
             run.log(f"stage {stage}", epoch, row)
-        data.note(data.render({f"Validation after stage {stage}": evaluate.retrieval_scores(*validation.embed(model))}))
+        data.note(data.render({f"Validation after stage {stage}": retrieval(model, *validation.embed(model))}))
     return run.history
 
 
 # ------------------------------------------------- Labels and inputs -------------------------------------------------
 
+BAG_WEIGHTS = (0.0, 1.5, 4.5)  # of each field's words: the frozen encoder already knows the title's best
 FILLERS = {"a", "and", "au", "de", "for", "in", "la", "of", "on", "or", "s", "the", "with"}
 
 
@@ -598,22 +624,20 @@ class Inputs:
             return [Text(self.sequences(recipe), self.idf[:0], torch.empty(0)) for recipe in recipes]
         encoder = self.frozen(self.cfg.text_encoder)
         texts = [text.lower() if name in self.cfg.fields else "" for r in recipes for name, text in field_texts(r).items()]
-        if cache:
-            features = data.cached(f"texts-{encoder.identity('texts')}", texts, encoder.texts, 32)[:].cpu()
-        else:
-            features = encoder.texts(texts).cpu()
-        features *= torch.tensor(list(map(bool, texts)))[:, None]
-        bags = data.batched([self.bag(text) for text in texts], len(FIELDS))
-        return [Text([ids for ids, _ in bag], np.concatenate([w for _, w in bag]), x) for bag, x in zip(bags, features.split(len(FIELDS)))]
+        short = [text for i, text in enumerate(texts) if FIELDS[i % 3] != "steps"]
+        features = data.cached(f"texts-{encoder.identity('texts')}", short, encoder.texts, 32)[:] if cache else encoder.texts(short)
+        features = (features.cpu() * torch.tensor(list(map(bool, short)))[:, None]).split(2)
+        bags = data.batched([self.bag(text, BAG_WEIGHTS[i % 3]) for i, text in enumerate(texts)], 3)
+        return [Text([ids for ids, _ in bag], np.concatenate([w for _, w in bag]), x) for bag, x in zip(bags, features)]
 
     def word_ids(self, text: str) -> np.ndarray:
         return np.array([self.labels.words.get(word, 0) for word in data.words(text)] or [0])
 
-    def bag(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct words of a text, with TF-IDF weights of unit length."""
+    def bag(self, text: str, length: float) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct words of a text, with TF-IDF weights of the given length."""
         ids, counts = np.unique(self.word_ids(text), return_counts=True)
         weights = (1 + np.log(counts, dtype=np.float32)) * self.idf[ids]
-        return ids, weights / (np.linalg.norm(weights) + 1e-6)
+        return ids, length * weights / (np.linalg.norm(weights) + 1e-6)
 
     def sequences(self, recipe: data.Recipe) -> list[np.ndarray]:
         """The first 20 ingredients, then each step. A title, if it is read, counts as the first step."""
@@ -652,6 +676,19 @@ class Pairs:
 
     def embed(self, model: Model) -> tuple[Tensor, Tensor]:
         return embed(model, model.photo_encoder, self.photos), embed(model, model.recipe_encoder, self.texts)
+
+    def centre(self, model: Model) -> None:
+        if isinstance(model.photo_encoder, Corrected):
+            model.photo_encoder.mean.copy_(self.photos[:20_000].float().mean(0))
+        if isinstance(model.recipe_encoder, FrozenRecipe):
+            features = torch.stack([text.features for text in self.texts[:20_000]]).float()
+            model.recipe_encoder.corrected.mean.copy_(features.sum(0) / features.any(2, keepdim=True).sum(0).clamp_min(1))
+
+    def remember(self, model: Model) -> None:
+        """Keep training embeddings in the model, to tell hubs by."""
+        if count := model.known.shape[1]:
+            model.known[0] = embed(model, model.photo_encoder, self.photos[self.firsts[:count].numpy()])
+            model.known[1] = embed(model, model.recipe_encoder, self.texts[:count])
 
 
 def augment(pixels: Tensor) -> Tensor:
@@ -707,7 +744,7 @@ class RDEGAN:
             vectors["photos"] = embed(self.model, self.model.photo_encoder, self.inputs.photos([p for _, p in photos]))
         entries = {"recipes": [{"id": r.id, "title": r.title} for r in recipes]}
         entries["photos"] = [{"id": r.id, "title": r.title, "photo": str(p)} for r, p in photos]
-        data.save_tensors(path, {k: F.normalize(v).half() for k, v in vectors.items()}, kind="collection", entries=entries)
+        data.save_tensors(path, {k: self.model.searchable(v, k == "photos").half() for k, v in vectors.items()}, kind="collection", entries=entries)
 
     def read_collection(self, path: Path | str | None) -> Collection:
         """The run's own recipes, or those at `path`."""
@@ -727,8 +764,8 @@ class RDEGAN:
         query, collection, side = self.meaning(photo, recipe, text), self.collection(among), "recipes" if photo else "photos"
         if side not in collection.vectors or top < 1:
             raise data.InputError("--top must be at least 1" if top < 1 else f"{among}: has no photos to search")
-        best = (collection.vectors[side] @ F.normalize(query)[0]).topk(min(top, len(collection.entries[side])))
-        return [{"cosine": score, **collection.entries[side][i]} for score, i in zip(best.values.tolist(), best.indices.tolist())]
+        best = (collection.vectors[side] @ self.model.searchable(query, bool(photo))[0]).topk(min(top, len(collection.entries[side])))
+        return [{"score": score, **collection.entries[side][i]} for score, i in zip(best.values.tolist(), best.indices.tolist())]
 
     @torch.no_grad()
     def draw(self, meanings: Tensor, shapes: Sequence[Path], stage: int = 0) -> list[Image.Image]:
@@ -763,16 +800,18 @@ class RDEGAN:
         """Retrieval and generation on these pairs. `out` receives the embeddings and the figures."""
         pairs = Pairs(self.inputs, recipes)
         V, R = pairs.embed(self.model)
-        results: data.Row = {"pairs": len(recipes), "retrieval": evaluate.retrieval_scores(V, R)}
+        results: data.Row = {"pairs": len(recipes), "retrieval": retrieval(self.model, V, R)}
         if len(recipes) >= 10_000:
-            results["retrieval"] += evaluate.retrieval_scores(V, R, 10_000)
+            results["retrieval"] += retrieval(self.model, V, R, 10_000)
+        if self.model.cfg.hubs:
+            results["retrieval with hubs left as they are"] = evaluate.retrieval_scores(V, R)[:2]
         if self.model.cfg.text_encoder and "title" in self.model.cfg.fields:
             titles = embed(self.model, self.model.recipe_encoder, self.inputs.recipes([data.Recipe(title=r.title) for r in recipes]))
-            results["retrieval from titles alone"] = evaluate.retrieval_scores(V, titles)[:2]
+            results["retrieval from titles alone"] = retrieval(self.model, V, titles)[:2]
         if self.model.painters:
             results["generation"] = self.generation_scores(V, R, pairs.paths)
         if out:
-            evaluate.save_retrieval(V, R, recipes, out)
+            evaluate.save_retrieval(self.model.searchable(V, True), self.model.searchable(R, False), recipes, out)
         if out and self.model.painters:
             n = min(6, len(recipes))
             images = self.draw(V[-n:].repeat_interleave(n, 0), pairs.paths[:n] * n)
@@ -789,7 +828,7 @@ class RDEGAN:
 def load(run: Path | str) -> RDEGAN:
     weights, record = data.load_tensors(Path(run, "weights.safetensors"), "rdegan")
     cfg, labels = Config(**record["config"]), Labels(**record["labels"])
-    model = Model(cfg, labels, *record["widths"])
+    model = Model(cfg, labels, *record["sizes"])
     model.load_state_dict(weights)
     return RDEGAN(model.eval(), Inputs(cfg, labels), Path(run))
 
@@ -813,13 +852,14 @@ def train(cfg: Config) -> data.Row:
         if cfg.draws and cfg.fid_model:
             data.Encoder(cfg.fid_model)  # if it cannot be had, say so now and not after training
         training, validation = Pairs(inputs, splits["train"], training=True), Pairs(inputs, splits["val"])
-        widths = training.photos[:1].shape[-1], training.texts[0].features.shape[-1]
+        sizes = training.photos[:1].shape[-1], training.texts[0].features.shape[-1], len(training.recipes)
         torch.manual_seed(cfg.seed)
-        trained = RDEGAN(Model(cfg, inputs.labels, *widths), inputs, out)
+        trained = RDEGAN(Model(cfg, inputs.labels, *sizes), inputs, out)
+        training.centre(trained.model)
         history = fit(trained.model, training, validation, out)
 
         def save() -> data.Row:
-            record = {"config": asdict(cfg), "labels": inputs.labels._asdict(), "widths": widths}
+            record = {"config": asdict(cfg), "labels": inputs.labels._asdict(), "sizes": sizes}
             data.save_tensors(out / "weights.safetensors", trained.model.state_dict(), kind="rdegan", **record)
             trained.save_collection(recipes, out / "collection.safetensors")
             evaluate.draw_curves(history, out / "curves.png")
