@@ -99,8 +99,12 @@ def main_of(doc: str | None, commands: dict[str, Callable[..., Any]], presets: d
         peek.add_argument("--data")
         given = peek.parse_known_args(args)[0]
         preset = presets and presets[given.preset or (next(iter(presets)) if given.data else "demo")]
-        values = vars(preset) if issubclass(kind, type(preset)) else {}  # the preset gives defaults, and flags change them
-        defaults["cfg"] = kind(**{name: value for name, value in values.items() if value != getattr(type(preset), name)})
+        values = (
+            vars(preset) if issubclass(kind, type(preset)) else {}
+        )  # the preset gives defaults, and flags change them
+        defaults["cfg"] = kind(
+            **{name: value for name, value in values.items() if value != getattr(type(preset), name)}
+        )
     try:
         if "RANK" in os.environ:  # started by torchrun
             dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", timeout=dist.timedelta(hours=12))
@@ -986,7 +990,9 @@ class Checkpoint:
         values["seconds"] = time.perf_counter() - self.started
         self.history.append({"stage": stage, "epoch": epoch + 1, **values})
         shown = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
-        note(f"{stage}, epoch {epoch + 1}: {shown} (at most {tqdm.format_interval(self.left * values['seconds'])} left)")
+        note(
+            f"{stage}, epoch {epoch + 1}: {shown} (at most {tqdm.format_interval(self.left * values['seconds'])} left)"
+        )
         if RANK == 0:
             write_lines(self.folder / "metrics.jsonl", map(json.dumps, self.history))
         if RANK == 0 and (start := time.perf_counter()) >= self.next_save:
@@ -1076,7 +1082,10 @@ def draw_dish(
     pen.ellipse(box(10, 10), FOODS[base])
     if cut == "rings":
         pen.ellipse(box(8, 8), outline=FOODS[topping], width=12)
-    pieces = {"cubes": [(2, 2, i, j) for i, j in ((-6, 0), (6, 0), (0, -6), (0, 6))], "strips": [(6, 2, 0, -6), (6, 2, 0, 6)]}
+    pieces = {
+        "cubes": [(2, 2, i, j) for i, j in ((-6, 0), (6, 0), (0, -6), (0, 6))],
+        "strips": [(6, 2, 0, -6), (6, 2, 0, 6)],
+    }
     for piece in pieces.get(cut, []):
         pen.rectangle(box(*piece), FOODS[topping])
     pen.ellipse(box(3, 3), FOODS[sauce])

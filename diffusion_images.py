@@ -132,7 +132,9 @@ def learn_tokenizer(captions: list[str]) -> Any:
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     fixed = ["<|startoftext|>", "<|endoftext|>", *letters, *(letter + "</w>" for letter in letters)]  # so ids repeat
     learner = transformers.CLIPTokenizer().backend_tokenizer
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=4000, special_tokens=fixed, end_of_word_suffix="</w>", show_progress=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=4000, special_tokens=fixed, end_of_word_suffix="</w>", show_progress=False
+    )
     learner.train_from_iterator(captions, trainer)
     learnt = json.loads(learner.to_str())["model"]
     tokenizer = transformers.CLIPTokenizer(vocab=learnt["vocab"], merges=[tuple(pair) for pair in learnt["merges"]])
@@ -164,7 +166,9 @@ def fit(cfg: Training, model: LatentDiffusion, photos: Sequence[Path], tokens: T
 
     descend("autoencoder", cfg.vae_epochs, lambda rows: model.autoencoder_loss(images[rows.numpy()].float()))
     with torch.no_grad():
-        latents = torch.cat([model.vae.encode(images[i : i + 64].float()).latent_dist.mean for i in range(0, len(photos), 64)])
+        latents = torch.cat(
+            [model.vae.encode(images[i : i + 64].float()).latent_dist.mean for i in range(0, len(photos), 64)]
+        )
     model.vae.register_to_config(scaling_factor=1 / float(latents.std()))
     latents *= model.vae.config.scaling_factor
 
@@ -189,7 +193,9 @@ def train(cfg: Training) -> data.Row:
         tokenizer = learn_tokenizer([job.prompt for job in jobs])
         note_cut_prompts(tokenizer, jobs)
         prompts = ["", *(job.prompt for job in jobs)]
-        tokens = tokenizer(prompts, padding="max_length", truncation=True, return_tensors="pt")["input_ids"].to(data.DEVICE)
+        tokens = tokenizer(prompts, padding="max_length", truncation=True, return_tensors="pt")["input_ids"].to(
+            data.DEVICE
+        )
         torch.manual_seed(cfg.seed)
         model = LatentDiffusion(cfg, tokenizer).to(data.DEVICE)
         history = fit(cfg, model, [job.photo for job in jobs if job.photo], tokens[1:], tokens[0])
@@ -238,7 +244,9 @@ def jobs_digest(jobs: Sequence[Job]) -> str:
 def note_cut_prompts(tokenizer: Any, jobs: Sequence[Job]) -> None:
     for job, ids in zip(jobs, tokenizer([job.prompt for job in jobs], verbose=False)["input_ids"]):
         if len(ids) > tokenizer.model_max_length:
-            data.note(f"{job.name}: the model reads only {tokenizer.model_max_length} of this sentence's {len(ids)} tokens")
+            data.note(
+                f"{job.name}: the model reads only {tokenizer.model_max_length} of this sentence's {len(ids)} tokens"
+            )
 
 
 def load(cfg: Config, converting: bool) -> Any:
@@ -266,7 +274,9 @@ def draw(pipeline: Any, cfg: Config, jobs: Sequence[Job], seeds: Sequence[int]) 
         size = pipeline.unet.config.sample_size * pipeline.vae_scale_factor
         photos = [data.read_photo(job.photo, size).resize((size, size)) for job in jobs if job.photo]
         options |= {"image": photos, "strength": cfg.strength}
-    output = pipeline([job.prompt for job in jobs], generator=[torch.Generator().manual_seed(s) for s in seeds], **options)
+    output = pipeline(
+        [job.prompt for job in jobs], generator=[torch.Generator().manual_seed(s) for s in seeds], **options
+    )
     pixels = output.images.float()  # (batch, 3, size, size) in [0, 1]
     sound = pixels.isfinite().flatten(1).all(1) & (pixels.flatten(1).amax(1) > 0.02)
     refused = output.nsfw_content_detected or [False] * len(jobs)
@@ -297,12 +307,17 @@ def report(jobs: Sequence[Job], out: Path) -> data.Row:
     failed = [job.name for job in jobs if job not in made]
     data.write_lines(out / "failed.txt", failed)
     data.leave_out([f"{name}: black or NaN with {ATTEMPTS} seeds" for name in failed], len(failed), len(jobs), out)
-    cells = [[(None, job.prompt), *[(job.photo, "photo")] * bool(job.photo), (made[job], "result")] for job in list(made)[-12:]]
+    cells = [
+        [(None, job.prompt), *[(job.photo, "photo")] * bool(job.photo), (made[job], "result")]
+        for job in list(made)[-12:]
+    ]
     evaluate.draw_sheet([sum(row, []) for row in data.batched(cells, 2)], out / "sheet.png")
     results: data.Row = {"folder": str(out), "images": len(made), "failed": len(failed)}
     if all(evaluate.is_scene(job.prompt) for job in jobs):
         splits = {split: [job for job in made if job.name.startswith(split)] for split in ("val", "test")}
-        scores = {s: evaluate.scene_scores([j.prompt for j in js], [made[j] for j in js]) for s, js in splits.items() if js}
+        scores = {
+            s: evaluate.scene_scores([j.prompt for j in js], [made[j] for j in js]) for s, js in splits.items() if js
+        }
         results["scored from the pixels"] = [{"split": split, **score} for split, score in scores.items()]
     return data.finish(out, results)
 
@@ -315,9 +330,15 @@ def make_images(cfg: Config, converting: bool) -> data.Row:
     if cfg.images and out.resolve().is_relative_to(Path(cfg.images).resolve()):
         raise data.InputError(f"{out} lies among the original photos; choose another --out")
     if cfg.model == DEMO.model and not Path(cfg.model, "results.json").exists():
-        raise data.InputError(f"{cfg.model} is not trained yet: run this script without arguments first, or pass --model")
+        raise data.InputError(
+            f"{cfg.model} is not trained yet: run this script without arguments first, or pass --model"
+        )
     jobs, pipeline = read_jobs(cfg.data, cfg.images, cfg.src, cfg.splits, converting), load(cfg, converting)
-    settings = asdict(cfg) | {"converting": converting, "contents": jobs_digest(jobs), "weights": data.weights_digest(pipeline.unet)}
+    settings = asdict(cfg) | {
+        "converting": converting,
+        "contents": jobs_digest(jobs),
+        "weights": data.weights_digest(pipeline.unet),
+    }
     with data.claim(out, "settings.json", {name: value for name, value in settings.items() if name != "batch"}):
         if results := data.read_results(out):
             return results

@@ -56,13 +56,17 @@ def ranks(photos: Tensor, recipes: Tensor) -> Tensor:
 def retrieval_scores(photos: Tensor, recipes: Tensor, pool: int = 1000, seed: int = 0) -> list[data.Row]:
     """The protocol of Salvador et al. 2017: the mean over 10 random pools of pairs, or all pairs if there are fewer."""
     if photos.ndim != 2 or photos.shape != recipes.shape or not len(photos) or pool < 1:
-        raise data.InputError(f"need two (pairs, width) arrays and a pool: got {[*photos.shape]}, {[*recipes.shape]}, {pool}")
+        raise data.InputError(
+            f"need two (pairs, width) arrays and a pool: got {[*photos.shape]}, {[*recipes.shape]}, {pool}"
+        )
     if not (photos.isfinite().all() and recipes.isfinite().all()):
         raise data.InputError("the embeddings hold NaN or infinity")
     if len(photos) > 1 and min(F.normalize(x.float()).var(0).sum() for x in (photos, recipes)) < 1e-4:
         data.note("The embeddings have collapsed: nearly all point the same way")
     rng, pool = np.random.default_rng(seed), min(pool, len(photos))
-    pools: list[Any] = [rng.choice(len(photos), pool, replace=False) for _ in range(10)] if pool < len(photos) else [...]
+    pools: list[Any] = (
+        [rng.choice(len(photos), pool, replace=False) for _ in range(10)] if pool < len(photos) else [...]
+    )
     found = np.stack([ranks(photos[p], recipes[p]).cpu() for p in pools], 1)  # (2, pools, pairs)
     return [
         {"direction": name, "pool": pool, "MedR": float(np.median(r, 1).mean())}
@@ -89,7 +93,9 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
 
 def fid_features(encoder: data.Encoder, images: Sequence[Image.Image | Path]) -> Tensor:
     parts = data.progress(data.batched(images, 16), "FID")
-    return torch.cat([encoder.patches([data.read_photo(x) if isinstance(x, Path) else x for x in p]).float().mean(1) for p in parts])
+    return torch.cat(
+        [encoder.patches([data.read_photo(x) if isinstance(x, Path) else x for x in p]).float().mean(1) for p in parts]
+    )
 
 
 def clip_score(caption: Tensor, image: Tensor) -> Tensor:
@@ -108,7 +114,9 @@ def mean_clip_score(encoder: data.Encoder, captions: Sequence[str], photos: Sequ
     return 100 * float(torch.cat(scores).mean())
 
 
-def clip_table(model: str, splits: dict[str, data.Sentences], systems: dict[str, dict[str, list[Any]]], src: str) -> data.Row:
+def clip_table(
+    model: str, splits: dict[str, data.Sentences], systems: dict[str, dict[str, list[Any]]], src: str
+) -> data.Row:
     """CLIPScore of each system's test images, where the model is at hand."""
     if not (model and systems):
         return {}
@@ -194,7 +202,9 @@ def mask_colours(line: str, language: str) -> str:
     return re.sub("|".join(colour_patterns(language)), MASK, line)
 
 
-def colour_accuracy(sources: Sequence[str], references: Sequence[str], outputs: dict[str, list[str]], src: str, tgt: str) -> data.Row:
+def colour_accuracy(
+    sources: Sequence[str], references: Sequence[str], outputs: dict[str, list[str]], src: str, tgt: str
+) -> data.Row:
     """The probe of Caglayan et al. 2019: of the reference's colours that the source hides, how many does each output have?
 
     With two outputs, the last column is the first's gain. Intervals are 95%, from resampling sentences.
@@ -208,11 +218,16 @@ def colour_accuracy(sources: Sequence[str], references: Sequence[str], outputs: 
         if MASK in source or VAGUE in source:
             visible = colours(source, src)
             hidden = colours(reference, tgt) - visible
-            counts[i] = hidden.total(), *(((colours(lines[i], tgt) - visible) & hidden).total() for lines in outputs.values())
+            counts[i] = (
+                hidden.total(),
+                *(((colours(lines[i], tgt) - visible) & hidden).total() for lines in outputs.values()),
+            )
     counts = counts[counts[:, 0] > 0]
     row: data.Row = {"hidden": int(counts[:, 0].sum())}
     if len(counts):
-        columns = dict(zip(outputs, counts[:, 1:].T)) | ({"gain": counts[:, 1] - counts[:, 2]} if len(outputs) == 2 else {})
+        columns = dict(zip(outputs, counts[:, 1:].T)) | (
+            {"gain": counts[:, 1] - counts[:, 2]} if len(outputs) == 2 else {}
+        )
         draws = np.random.default_rng(0).integers(len(counts), size=(1000, len(counts)))
         for name, right in columns.items():
             low, high = np.percentile(100 * right[draws].sum(1) / counts[draws, 0].sum(1), [2.5, 97.5])
@@ -239,7 +254,11 @@ def compare_systems(systems: dict[str, list[Path]]) -> data.Row:
             output, references = data.read_lines(runs[best] / reference.name), data.read_lines(reference)
             values = [score[split] for score in scores]
             row = {"system": name, "split": split, "mean": float(np.mean(values))}
-            row |= {"spread": float(np.std(values, ddof=1)) if len(values) > 1 else None, "best on val": values[best], "p": None}
+            row |= {
+                "spread": float(np.std(values, ddof=1)) if len(values) > 1 else None,
+                "best on val": values[best],
+                "p": None,
+            }
             baseline, expected = first.setdefault(split, (output, references))
             if references != expected:
                 raise data.InputError(f"{runs[best]} was scored on other {split} sentences than the first system")
@@ -261,7 +280,9 @@ def figure(path: Path, rows: int, columns: int, cell: tuple[float, float]) -> It
     import matplotlib.font_manager
 
     installed = {font.name for font in matplotlib.font_manager.fontManager.ttflist}
-    wide = sorted(name for name in installed if re.search("CJK|Unicode|YaHei|Malgun|Nirmala|Noto Sans (Deva|Thai)", name))
+    wide = sorted(
+        name for name in installed if re.search("CJK|Unicode|YaHei|Malgun|Nirmala|Noto Sans (Deva|Thai)", name)
+    )
     style: Any = {"text.parse_math": False, "font.size": 7, "axes.titlesize": 7, "font.family": ["DejaVu Sans", *wide]}
     with matplotlib.rc_context(style), warnings.catch_warnings(), data.writing(path) as partial:
         warnings.filterwarnings("ignore", "Glyph")
@@ -272,7 +293,9 @@ def figure(path: Path, rows: int, columns: int, cell: tuple[float, float]) -> It
 
 def draw_curves(history: Sequence[data.Row], path: Path) -> None:
     """A panel for each logged value of each stage."""
-    names = dict.fromkeys((r["stage"], k) for r in history for k in r if k not in ("stage", "epoch", "seconds", "updates"))
+    names = dict.fromkeys(
+        (r["stage"], k) for r in history for k in r if k not in ("stage", "epoch", "seconds", "updates")
+    )
     with figure(path, (len(names) + 3) // 4, min(4, len(names)), (2.6, 1.8)) as axes:
         for axis, (stage, name) in zip(axes.flat, names):
             axis.plot(*zip(*[(row["epoch"], row[name]) for row in history if row["stage"] == stage]), marker=".")
@@ -307,7 +330,9 @@ def save_retrieval(photos: Tensor, recipes: Tensor, pairs: Sequence[data.Recipe]
     draw_sheet([[(None, pair.title or pair.id), *row] for pair, row in zip(pairs, rows)], folder / "retrieval.png")
 
 
-def swap_grid(swaps: Sequence[Image.Image], meanings: Sequence[data.Recipe], shapes: Sequence[Path], path: Path) -> None:
+def swap_grid(
+    swaps: Sequence[Image.Image], meanings: Sequence[data.Recipe], shapes: Sequence[Path], path: Path
+) -> None:
     """The meaning comes from the left column, and the shape from the top row."""
 
     def shown(photo: Path) -> Image.Image:
@@ -324,8 +349,16 @@ def attention_sheet(photos: Sequence[Any], words: Sequence[list[str]], maps: Seq
     for photo, sentence, weights in zip(photos, words, maps):
         side, image = int(weights.shape[1] ** 0.5), data.square(data.read_photo(photo), 128)
         grids = weights[:, -(side**2) :].view(-1, side, side)  # class and register tokens come first
-        lights = [Image.fromarray((40 + 215 * g / g.max().clamp_min(1e-9)).byte().numpy()).resize(image.size) for g in grids[:9]]
-        rows.append([(image, ""), *((Image.composite(image, Image.new("RGB", image.size), x), w) for x, w in zip(lights, sentence))])
+        lights = [
+            Image.fromarray((40 + 215 * g / g.max().clamp_min(1e-9)).byte().numpy()).resize(image.size)
+            for g in grids[:9]
+        ]
+        rows.append(
+            [
+                (image, ""),
+                *((Image.composite(image, Image.new("RGB", image.size), x), w) for x, w in zip(lights, sentence)),
+            ]
+        )
     draw_sheet(rows, path)
 
 
@@ -369,7 +402,9 @@ def compare(runs: list[Path], /) -> data.Row:
     return compare_systems(systems)
 
 
-def clipscore(captions: Path, images: Path, /, names: Path | None = None, model: str = CLIP, src: str = "en") -> data.Row:
+def clipscore(
+    captions: Path, images: Path, /, names: Path | None = None, model: str = CLIP, src: str = "en"
+) -> data.Row:
     """CLIPScore of a file of captions. IMAGES holds <line number>.png, or the photos that --names lists.
 
     An image list beside the captions, as in Multi30k, is found by itself.
@@ -385,7 +420,9 @@ def clipscore(captions: Path, images: Path, /, names: Path | None = None, model:
 
 
 def main() -> None:
-    data.main_of(__doc__, {"retrieval": retrieval, "fid": fid, "bleu": bleu, "compare": compare, "clipscore": clipscore})
+    data.main_of(
+        __doc__, {"retrieval": retrieval, "fid": fid, "bleu": bleu, "compare": compare, "clipscore": clipscore}
+    )
 
 
 if __name__ == "__main__":

@@ -69,7 +69,11 @@ class Config:
     length_penalty: float = 0.8  # a hypothesis scores log p / length ** this
 
     def __post_init__(self) -> None:
-        data.require(self, "layers width feed_forward heads lr warmup batch_tokens epochs average beam", "dropout image_dropout smoothing")
+        data.require(
+            self,
+            "layers width feed_forward heads lr warmup batch_tokens epochs average beam",
+            "dropout image_dropout smoothing",
+        )
         if self.width % (2 * self.heads) or self.src == self.tgt:
             raise data.InputError("--width must be a multiple of twice --heads, and --src must differ from --tgt")
 
@@ -135,7 +139,9 @@ class Layer(nn.Module):
         self.own = Attention(cfg)
         if decoder:
             self.cross = Attention(cfg)
-        self.feed_forward = nn.Sequential(nn.Linear(cfg.width, cfg.feed_forward), nn.ReLU(), nn.Linear(cfg.feed_forward, cfg.width))
+        self.feed_forward = nn.Sequential(
+            nn.Linear(cfg.width, cfg.feed_forward), nn.ReLU(), nn.Linear(cfg.feed_forward, cfg.width)
+        )
         self.norms = nn.ModuleList(nn.LayerNorm(cfg.width) for _ in range(2 + decoder))
 
     def before(self, sublayer: int, x: Tensor) -> Tensor:
@@ -174,10 +180,14 @@ class Model(nn.Module):
         nn.init.normal_(self.embedding.weight, std=width**-0.5)
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear):
-                nn.init.xavier_uniform_(module.weight, gain=0.5**0.5 if name.endswith(".q") else 0.75**0.5 if name.endswith(".kv") else 1)
+                nn.init.xavier_uniform_(
+                    module.weight, gain=0.5**0.5 if name.endswith(".q") else 0.75**0.5 if name.endswith(".kv") else 1
+                )
 
     def embed(self, tokens: Tensor, first: int = 0) -> Tensor:
-        x = self.embedding(tokens) * self.cfg.width**0.5 + positions(first, tokens.shape[1], self.cfg.width, tokens.device)
+        x = self.embedding(tokens) * self.cfg.width**0.5 + positions(
+            first, tokens.shape[1], self.cfg.width, tokens.device
+        )
         return dropout(x, self.cfg.dropout, self.training)  # (batch, words, width)
 
     def encode_text(self, source: Tensor) -> Tensor:
@@ -219,7 +229,9 @@ class Model(nn.Module):
         if parts := [(rows, self.selective_attention(text[rows], patches)[0]) for rows, patches in photos]:
             rows, attended = map(torch.cat, zip(*parts))
             seeing = text[rows]
-            text = text.index_copy(0, rows, self.gated_fusion(seeing, attended, self.gate(seeing, attended)).to(text.dtype))
+            text = text.index_copy(
+                0, rows, self.gated_fusion(seeing, attended, self.gate(seeing, attended)).to(text.dtype)
+            )
         return text
 
     def source_memory(self, encoded: Tensor) -> list[Tensor]:
@@ -291,7 +303,9 @@ def backward(model: Model, source: Tensor, target: Tensor, photos: Iterable[tupl
 def learning_rate(cfg: Config, update: int, done: float) -> float:
     """At update 1, 2, ..., when the share `done` of the epochs has passed."""
     rising = 1e-7 + (cfg.lr - 1e-7) * update / cfg.warmup
-    return min(rising, cfg.lr * (math.sqrt(cfg.warmup / update) if cfg.decay == "inverse_sqrt" else min(1, (1 - done) / 0.6)))
+    return min(
+        rising, cfg.lr * (math.sqrt(cfg.warmup / update) if cfg.decay == "inverse_sqrt" else min(1, (1 - done) / 0.6))
+    )
 
 
 def orthogonalise(x: Tensor) -> Tensor:
@@ -309,7 +323,9 @@ class Muon(torch.optim.Optimizer):
     """Nesterov momentum with orthogonal updates (Jordan et al. 2024). Unlike torch's, it does equal shapes at once."""
 
     def __init__(self, matrices: list[nn.Parameter], weight_decay: float) -> None:
-        groups = [{"params": [p for p in matrices if p.shape == shape]} for shape in sorted({p.shape for p in matrices})]
+        groups = [
+            {"params": [p for p in matrices if p.shape == shape]} for shape in sorted({p.shape for p in matrices})
+        ]
         super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay})
 
     @torch.no_grad()
@@ -318,7 +334,9 @@ class Muon(torch.optim.Optimizer):
             matrices, lr = group["params"], group["lr"]
             gradient = torch.stack([p.grad for p in matrices])
             momentum = self.state[matrices[0]].setdefault("momentum", torch.zeros_like(gradient)).lerp_(gradient, 0.05)
-            update = orthogonalise(gradient.lerp(momentum, 0.95)).contiguous() * 0.2 * max(gradient.shape[1:]) ** 0.5  # Adam's size
+            update = (
+                orthogonalise(gradient.lerp(momentum, 0.95)).contiguous() * 0.2 * max(gradient.shape[1:]) ** 0.5
+            )  # Adam's size
             torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
             torch._foreach_add_(matrices, update.unbind(), alpha=-lr)
 
@@ -387,7 +405,15 @@ def validation_loss(model: Model, corpus: Corpus) -> float:
         source, target = corpus.tensors(lines)
         with data.autocast():
             logits = model(source, target, corpus.photos(lines, data.fast_dtype())) @ model.embedding.weight.T
-            losses.append(F.cross_entropy(logits.flatten(0, 1), target.flatten(), ignore_index=PAD, reduction="sum", label_smoothing=model.cfg.smoothing))
+            losses.append(
+                F.cross_entropy(
+                    logits.flatten(0, 1),
+                    target.flatten(),
+                    ignore_index=PAD,
+                    reduction="sum",
+                    label_smoothing=model.cfg.smoothing,
+                )
+            )
     return float(torch.stack(losses).sum()) / sum(map(len, corpus.target))
 
 
@@ -417,7 +443,11 @@ def fit(model: Model, training: Corpus, validation: Corpus, folder: Path) -> lis
                     group["lr"] = learning_rate(cfg, update, (epoch + step / len(batches)) / cfg.epochs)
                 optimiser.step()
         recent[:] = [*recent, data.snapshot(model)][-cfg.average :]
-        run.log("translation", epoch, {"loss": torch.stack(losses).mean(), "val loss": validation_loss(model, validation), "updates": update})
+        run.log(
+            "translation",
+            epoch,
+            {"loss": torch.stack(losses).mean(), "val loss": validation_loss(model, validation), "updates": update},
+        )
     model.load_state_dict({name: torch.stack([weights[name] for weights in recent]).mean(0) for name in recent[0]})
     return run.history
 
@@ -477,7 +507,9 @@ def learn_subwords(lines: list[str], merges: int) -> tokenizers.Tokenizer:
     subwords.pre_tokenizer, subwords.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
     special = ["<pad>", "<s>", "</s>", "<unk>"]
     size = len(special) + len(set("".join(lines)) | {" "}) + merges
-    subwords.train_from_iterator(lines, tokenizers.trainers.BpeTrainer(vocab_size=size, special_tokens=special, show_progress=False))
+    subwords.train_from_iterator(
+        lines, tokenizers.trainers.BpeTrainer(vocab_size=size, special_tokens=special, show_progress=False)
+    )
     return subwords
 
 
@@ -555,7 +587,9 @@ class Translator:
             maps += [w[: len(corpus.source[i]) - 1].cpu() for i, w in zip(part, weights)]
         return gates, maps
 
-    def probe(self, text: data.Sentences, photos: Sequence[Path | None], outputs: list[str], sheet: Path | None) -> data.Row:
+    def probe(
+        self, text: data.Sentences, photos: Sequence[Path | None], outputs: list[str], sheet: Path | None
+    ) -> data.Row:
         """Does it look at the picture? Of the sentences with photos: the gate, and scores with the photos shuffled."""
         lines = [i for i, photo in enumerate(photos) if photo]
         source, target, own, photos = ([x[i] for i in lines] for x in (text.source, text.target, outputs, photos))
@@ -574,7 +608,9 @@ class Translator:
             return {}
         return evaluate.colour_accuracy(hide(self.cfg, source), target, outputs, self.cfg.src, self.cfg.tgt)
 
-    def score(self, splits: dict[str, data.Sentences], photos: dict[str, list[Path | None]], out: Path | None) -> data.Row:
+    def score(
+        self, splits: dict[str, data.Sentences], photos: dict[str, list[Path | None]], out: Path | None
+    ) -> data.Row:
         """Score every split but the training one."""
         scores, probes, signature = [], [], ""
         for split, text in splits.items():
@@ -583,10 +619,14 @@ class Translator:
             paths = photos.get(split, [])
             outputs = self.decode(self.corpus(text.source, text.target, paths))
             bleu, signature = evaluate.corpus_bleu(outputs, text.target)
-            scores.append({"split": split, "BLEU": bleu, "sentences": len(outputs), "with a photo": sum(map(bool, paths))})
+            scores.append(
+                {"split": split, "BLEU": bleu, "sentences": len(outputs), "with a photo": sum(map(bool, paths))}
+            )
             scores[-1] |= self.colour_accuracy(text.source, text.target, {"right": outputs})
             if any(paths):
-                probes.append({"split": split} | self.probe(text, paths, outputs, out and out / f"attention-{split}.png"))
+                probes.append(
+                    {"split": split} | self.probe(text, paths, outputs, out and out / f"attention-{split}.png")
+                )
             if out:
                 data.write_lines(out / f"{split}.{self.cfg.tgt}", outputs)
                 data.write_lines(out / f"references/{split}.{self.cfg.tgt}", text.target)
@@ -634,7 +674,9 @@ def train_system(cfg: Config, splits: dict[str, data.Sentences], photos: dict[st
     lines = data.complete_pairs(text)
     source, target = [text.source[i] for i in lines], [text.target[i] for i in lines]
     contents = {"text": data.digest([(s.source, s.target) for s in splits.values()])}
-    contents["photos"] = data.digest([p and data.file_digest(p) for paths in photos.values() for p in paths]) if photos else "none"
+    contents["photos"] = (
+        data.digest([p and data.file_digest(p) for paths in photos.values() for p in paths]) if photos else "none"
+    )
     with data.claim(out, "config.json", asdict(cfg) | contents):
         if results := data.read_results(out):
             return results
@@ -673,8 +715,14 @@ class Experiment(Config):
 def experiment(cfg: Experiment) -> data.Row:
     """The paper's tables: the text-only system against one for each folder of images. Finished runs are reused."""
     folders = {name: folder for name, _, folder in (item.partition("=") for item in cfg.images)}
-    if len(folders) < len(cfg.images) or not cfg.seeds or not all(re.fullmatch(r"(?!text$)[\w-]+", n) and f for n, f in folders.items()):
-        raise data.InputError("give --seeds of at least 1, and --images as NAME=FOLDER with distinct names other than text")
+    if (
+        len(folders) < len(cfg.images)
+        or not cfg.seeds
+        or not all(re.fullmatch(r"(?!text$)[\w-]+", n) and f for n, f in folders.items())
+    ):
+        raise data.InputError(
+            "give --seeds of at least 1, and --images as NAME=FOLDER with distinct names other than text"
+        )
     base, splits = read(Config(**{name: getattr(cfg, name) for name in vars(PAPER) if name != "images"}))
     folders = ({} if cfg.data else {"original": base.images}) | folders
     found = {name: data.find_photos(splits, folder) for name, folder in folders.items()}
@@ -684,7 +732,9 @@ def experiment(cfg: Experiment) -> data.Row:
     runs = {name: [out / f"{name}-{seed}" for seed in seeds] for name in ("text", *folders)}
     for name in runs:  # a sentence has an image in every system or in none
         for seed, run in zip(seeds, runs[name]):
-            train_system(replace(base, images=folders.get(name, ""), seed=seed, out=str(run)), splits, found.get(name, {}))
+            train_system(
+                replace(base, images=folders.get(name, ""), seed=seed, out=str(run)), splits, found.get(name, {})
+            )
     clip = cfg.clip if cfg.data or cfg.clip != evaluate.CLIP else ""  # the demo downloads nothing unasked
     return data.first_only(lambda: evaluate.compare_systems(runs) | evaluate.clip_table(clip, splits, found, cfg.src))
 

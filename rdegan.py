@@ -80,9 +80,19 @@ class Config:
     fid_model: str = evaluate.INCEPTION  # the extractor for FID; "" skips FID
 
     def __post_init__(self) -> None:
-        data.require(self, "width word_width size channels kernel epochs batch drawn lr gan_lr", "dropout drop_fields hubs")
-        if self.size % 16 or self.channels % 16 or self.width % 4 or self.kernel % 2 == 0 or min(self.batch, self.drawn) < 2:
-            raise data.InputError("--size and --channels must be multiples of 16, --width of 4, --kernel odd, batches over 1")
+        data.require(
+            self, "width word_width size channels kernel epochs batch drawn lr gan_lr", "dropout drop_fields hubs"
+        )
+        if (
+            self.size % 16
+            or self.channels % 16
+            or self.width % 4
+            or self.kernel % 2 == 0
+            or min(self.batch, self.drawn) < 2
+        ):
+            raise data.InputError(
+                "--size and --channels must be multiples of 16, --width of 4, --kernel odd, batches over 1"
+            )
         if not self.fields or not (self.draws or self.w_class or self.w_alignment or self.w_triplet):
             raise data.InputError("training needs at least one field and one loss")
 
@@ -115,7 +125,9 @@ PRESETS = {"quick": QUICK, "paper": PAPER, "demo": DEMO}
 
 
 def convolution(before: int, after: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
-    return nn.Sequential(nn.Conv2d(before, after, kernel, stride, kernel // 2), nn.GroupNorm(1, after), nn.ReLU(inplace=True))
+    return nn.Sequential(
+        nn.Conv2d(before, after, kernel, stride, kernel // 2), nn.GroupNorm(1, after), nn.ReLU(inplace=True)
+    )
 
 
 class CNN(nn.Module):
@@ -128,9 +140,14 @@ class CNN(nn.Module):
             import transformers
 
             resnet, stages = data.pretrained(transformers.ResNetModel, cfg.cnn), 2 if cut else 4
-            layers, self.channels = [resnet.embedder, *resnet.encoder.stages[:stages]], resnet.config.hidden_sizes[stages - 1]
+            layers, self.channels = (
+                [resnet.embedder, *resnet.encoder.stages[:stages]],
+                resnet.config.hidden_sizes[stages - 1],
+            )
         else:
-            steps = [(3, c // 2, 2), (c // 2, c // 2, 1), (c // 2, c, 2), (c, 2 * c, 2), (2 * c, 2 * c, 1)][: 3 if cut else 5]
+            steps = [(3, c // 2, 2), (c // 2, c // 2, 1), (c // 2, c, 2), (c, 2 * c, 2), (2 * c, 2 * c, 1)][
+                : 3 if cut else 5
+            ]
             layers, self.channels = [convolution(*step) for step in steps], steps[-1][1]
         self.layers = nn.Sequential(*layers)
         self.mean = nn.Buffer(2 * torch.tensor([0.485, 0.456, 0.406])[:, None, None] - 1)  # ImageNet's, for [-1, 1]
@@ -196,7 +213,9 @@ def last_state(lstm: nn.LSTM, items: Tensor, lengths: list[int]) -> Tensor:
     """Run an LSTM over sequences that lie end to end in `items`. (items, width) -> (sequences, directions * width)"""
     packed = nn.utils.rnn.pack_sequence(list(torch.arange(len(items)).split(lengths)), enforce_sorted=False)
     with torch.autocast(items.device.type, enabled=False):
-        _, (state, _) = lstm(nn.utils.rnn.PackedSequence(items.float()[data.to_device(packed.data)], packed.batch_sizes))
+        _, (state, _) = lstm(
+            nn.utils.rnn.PackedSequence(items.float()[data.to_device(packed.data)], packed.batch_sizes)
+        )
     return torch.cat(list(state), 1)[data.to_device(packed.unsorted_indices)]  # type: ignore[arg-type]
 
 
@@ -222,10 +241,15 @@ class FrozenRecipe(nn.Module):
     def __init__(self, cfg: Config, labels: "Labels", width: int) -> None:
         super().__init__()
         self.cfg, self.corrected = cfg, Corrected(cfg, 2, width)
-        self.bag = nn.EmbeddingBag.from_pretrained(torch.zeros(len(labels.idf) + 1, cfg.width), freeze=False, mode="sum")
+        self.bag = nn.EmbeddingBag.from_pretrained(
+            torch.zeros(len(labels.idf) + 1, cfg.width), freeze=False, mode="sum"
+        )
 
     def forward(self, recipes: Sequence[Text]) -> Tensor:
-        features, fields = data.to_device(torch.stack([r.features for r in recipes])), [ids for r in recipes for ids in r.ids]
+        features, fields = (
+            data.to_device(torch.stack([r.features for r in recipes])),
+            [ids for r in recipes for ids in r.ids],
+        )
         starts = joined([np.cumsum([0, *map(len, fields)])[:-1]])
         weights = F.dropout(joined([r.weights for r in recipes]), self.cfg.dropout, self.training)
         words = self.bag(joined(fields), starts, weights).view(len(recipes), len(FIELDS), -1)  # (batch, fields, width)
@@ -246,7 +270,9 @@ class ShapeEncoder(nn.Module):
         self.channels, c = cfg.map_channels or self.cnn.channels, cfg.channels // 4
         self.head = nn.Sequential()
         if kind == "vector":
-            self.head.extend([convolution(self.cnn.channels, c, 2), nn.Flatten(), nn.Linear(c * (cfg.size // 8) ** 2, cfg.width)])
+            self.head.extend(
+                [convolution(self.cnn.channels, c, 2), nn.Flatten(), nn.Linear(c * (cfg.size // 8) ** 2, cfg.width)]
+            )
         elif cfg.map_channels:
             self.head.append(nn.Conv2d(self.cnn.channels, cfg.map_channels, 1))
 
@@ -291,14 +317,23 @@ class MapGenerator(nn.Module):
     def __init__(self, cfg: Config, inputs: int) -> None:
         super().__init__()
         c = cfg.channels
-        self.mlp = nn.Sequential(nn.Linear(cfg.width, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 16 * c))
+        self.mlp = nn.Sequential(
+            nn.Linear(cfg.width, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 16 * c)
+        )
         self.blocks = nn.ModuleList(nn.Conv2d(c, c, 3, padding=1, bias=False) for _ in range(8))
         self.start, self.up = nn.Conv2d(inputs, c, 3, padding=1), upsampler(cfg, 2)
-        self.initial = nn.Buffer(torch.tensor([1.0, 0, 0, 0] * 4)[:, None])  # scales and shifts that make each block idle
+        self.initial = nn.Buffer(
+            torch.tensor([1.0, 0, 0, 0] * 4)[:, None]
+        )  # scales and shifts that make each block idle
 
     def forward(self, meaning: Tensor, shape: Tensor) -> Tensor:
         x = self.start(shape)  # (batch, channels, size / 4, size / 4)
-        styles = (self.mlp(meaning).view(len(x), 16, -1) + self.initial).to(x.dtype).view(len(x), 8, 2, -1, 1, 1).movedim(0, 2)
+        styles = (
+            (self.mlp(meaning).view(len(x), 16, -1) + self.initial)
+            .to(x.dtype)
+            .view(len(x), 8, 2, -1, 1, 1)
+            .movedim(0, 2)
+        )
         for i in range(0, 8, 2):
             x = x + adain(self.blocks[i + 1](adain(self.blocks[i](x), *styles[i]).relu()), *styles[i + 1])
         return self.up(x)  # (batch, 3, size, size)
@@ -312,7 +347,9 @@ class Discriminator(nn.Module):
         widths = [3, cfg.channels // 2, cfg.channels, 2 * cfg.channels]
         self.scales, self.scores = nn.ModuleList(), nn.ModuleList()
         for _ in range(scales):
-            layers = [[nn.Conv2d(a, b, 4, 2, 1), nn.LeakyReLU(0.2, inplace=True)] for a, b in itertools.pairwise(widths)]
+            layers = [
+                [nn.Conv2d(a, b, 4, 2, 1), nn.LeakyReLU(0.2, inplace=True)] for a, b in itertools.pairwise(widths)
+            ]
             self.scales.append(nn.Sequential(*itertools.chain(*layers)))
             self.scores.append(nn.Conv2d(widths[-1], 1, 1))
         self.condition = nn.Linear(told, scales * widths[-1], bias=False) if told else None
@@ -337,28 +374,40 @@ class Painter(nn.Module):
             self.generator = MapGenerator(cfg, self.encoder.channels)
         else:
             self.generator = VectorGenerator(cfg, cfg.width * (2 if self.encoder else 1))
-        self.discriminator = Discriminator(cfg, 2, cfg.width * cfg.judge_meaning) if kind == "map" else Discriminator(cfg, 1, classes)
+        self.discriminator = (
+            Discriminator(cfg, 2, cfg.width * cfg.judge_meaning) if kind == "map" else Discriminator(cfg, 1, classes)
+        )
 
     def shape(self, images: Tensor) -> Tensor:
         return self.encoder(images) if self.encoder else images.new_zeros(len(images), 0)
 
 
 class Model(nn.Module):
-    def __init__(self, cfg: Config, labels: "Labels", photo_width: int = 0, text_width: int = 0, pairs: int = 0) -> None:
+    def __init__(
+        self, cfg: Config, labels: "Labels", photo_width: int = 0, text_width: int = 0, pairs: int = 0
+    ) -> None:
         """The widths are those of frozen features, and `pairs` the size of the training split, where they matter."""
         super().__init__()
         self.cfg, self.classes, width = cfg, len(labels.titles) + 1, cfg.width
         self.photo_encoder = Corrected(cfg, 1, photo_width) if cfg.photo_encoder else photo_encoder(cfg)  # E_V^m
-        self.recipe_encoder = FrozenRecipe(cfg, labels, text_width) if cfg.text_encoder else RecipeLSTM(cfg, labels)  # E_R
+        self.recipe_encoder = (
+            FrozenRecipe(cfg, labels, text_width) if cfg.text_encoder else RecipeLSTM(cfg, labels)
+        )  # E_R
         self.shared = nn.Linear(width, width, bias=False)  # FC
         self.classifier = nn.Linear(width, self.classes + len(labels.ingredients))  # C
         self.critic = nn.Sequential(  # D_M
-            nn.Linear(width, width // 2), nn.LeakyReLU(0.2), nn.Linear(width // 2, width // 4), nn.LeakyReLU(0.2), nn.Linear(width // 4, 1)
+            nn.Linear(width, width // 2),
+            nn.LeakyReLU(0.2),
+            nn.Linear(width // 2, width // 4),
+            nn.LeakyReLU(0.2),
+            nn.Linear(width // 4, 1),
         )
         kinds = [cfg.first_shape, "map"][: cfg.draws * (1 + bool(cfg.map_epochs))]
         self.painters: Any = nn.ModuleList(Painter(cfg, kind, self.classes) for kind in kinds)
         # Generated images are too many to pass through a large frozen encoder, so a small CNN learns to imitate it.
-        self.stand_in = photo_encoder(cfg)[:-1] if cfg.photo_encoder and (cfg.w_disentangle or cfg.w_reconstruction) else None
+        self.stand_in = (
+            photo_encoder(cfg)[:-1] if cfg.photo_encoder and (cfg.w_disentangle or cfg.w_reconstruction) else None
+        )
         self.known = nn.Buffer(torch.zeros(2, min(pairs, 8192) if cfg.hubs else 0, width))  # training V and R
         nn.init.eye_(self.shared.weight)
         nn.init.zeros_(self.classifier.weight)
@@ -378,7 +427,9 @@ class Model(nn.Module):
         if not self.cfg.hubs:
             return x
         others = F.normalize(self.known[int(of_photos)])
-        hub = self.cfg.hubs * torch.cat([(part @ others.T).topk(min(16, len(others))).values.mean(1) for part in x.split(1024)])
+        hub = self.cfg.hubs * torch.cat(
+            [(part @ others.T).topk(min(16, len(others))).values.mean(1) for part in x.split(1024)]
+        )
         own, other = [-hub, (1 - hub**2).sqrt()], [torch.ones_like(hub), torch.zeros_like(hub)]
         return torch.cat([x, torch.stack(own + other if of_photos else other + own, 1)], 1) / 3**0.5
 
@@ -398,14 +449,20 @@ class Model(nn.Module):
 
 def class_loss(logits: tuple[Tensor, Tensor], title_class: Tensor, ingredients: Tensor) -> Tensor:
     """Eq. 1: an embedding must tell its title class and its ingredients. Class 0, the background, has weight 0."""
-    title = F.cross_entropy(logits[0], title_class, ignore_index=0, reduction="sum") / title_class.bool().sum().clamp_min(1)
-    return title + F.binary_cross_entropy_with_logits(logits[1], ingredients, reduction="sum") / ingredients.sum().clamp_min(len(ingredients))
+    title = F.cross_entropy(
+        logits[0], title_class, ignore_index=0, reduction="sum"
+    ) / title_class.bool().sum().clamp_min(1)
+    return title + F.binary_cross_entropy_with_logits(
+        logits[1], ingredients, reduction="sum"
+    ) / ingredients.sum().clamp_min(len(ingredients))
 
 
 def alignment_loss(critic: nn.Module, photos: Tensor, recipes: Tensor) -> tuple[Tensor, Tensor]:
     """Eq. 2, as WGAN-GP: the encoders close the gap that the critic opens. Returns their loss, then the critic's."""
     gap = critic(photos).float().mean() - critic(recipes).float().mean()
-    between = photos.float().lerp(recipes.float(), torch.rand(len(photos), 1, device=photos.device)).detach().requires_grad_()
+    between = (
+        photos.float().lerp(recipes.float(), torch.rand(len(photos), 1, device=photos.device)).detach().requires_grad_()
+    )
     (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
     return gap, 10 * (slope.norm(dim=1) - 1).square().mean() - gap
 
@@ -426,7 +483,9 @@ def generation_loss(real: Tensor, generated: Tensor, least_squares: bool) -> tup
     return F.softplus(-generated).mean(), F.softplus(-real).mean() + F.softplus(generated).mean()
 
 
-def disentangle_loss(model: Model, redrawn: Tensor, swapped: Tensor, title_class: Tensor, ingredients: Tensor) -> Tensor:
+def disentangle_loss(
+    model: Model, redrawn: Tensor, swapped: Tensor, title_class: Tensor, ingredients: Tensor
+) -> Tensor:
     """Eq. 5, from the features of G(V1, S1) and G(V1, S2): whatever its shape, an image has its meaning's class.
 
     Each pair is photo 1 of one swap and photo 2 of another, so the third term, G(V2, S1) -> l2, equals the second.
@@ -466,7 +525,9 @@ def all_losses(model: Model, batch: Batch, stage: int) -> tuple[dict[str, Tensor
         photos, recipes = model.photo_encoder(batch.photos), model.recipe_encoder(batch.recipes)  # (batch, width)
         V, R = model.embed(photos), model.embed(recipes)
     if stage == 1 and cfg.w_class:
-        losses["class"] = torch.stack([class_loss(model.classify(x), batch.title_class, batch.ingredients) for x in (V, R)]).sum()
+        losses["class"] = torch.stack(
+            [class_loss(model.classify(x), batch.title_class, batch.ingredients) for x in (V, R)]
+        ).sum()
     if stage == 1 and cfg.w_alignment:
         losses["alignment"], judging["critic"] = alignment_loss(model.critic, photos, recipes)
     if stage == 1 and cfg.w_triplet:
@@ -480,7 +541,9 @@ def all_losses(model: Model, batch: Batch, stage: int) -> tuple[dict[str, Tensor
     S2 = S.roll(1, 0)  # each pair's neighbour lends its shape
     kinds = 3 if cfg.w_disentangle or cfg.w_reconstruction else 2
     meanings, shapes = torch.cat([R[:n], V[:n], V[:n]][:kinds]), torch.cat([S, S, S2][:kinds])
-    images = painter.generator(meanings, shapes + cfg.shape_noise * torch.randn_like(shapes))  # G(R,S), G(V,S), G(V1,S2)
+    images = painter.generator(
+        meanings, shapes + cfg.shape_noise * torch.randn_like(shapes)
+    )  # G(R,S), G(V,S), G(V1,S2)
     if cfg.w_generation:
         judged = kinds if cfg.judge_swaps else 2
         told = F.normalize(R[:n].detach()) if painter.kind == "map" else F.one_hot(title_class, model.classes).float()
@@ -512,7 +575,9 @@ def make_optimisers(model: Model, stage: int) -> dict[str, torch.optim.Adam]:
     judges = [model.critic if stage == 1 else None, model.stand_in, *(painter.discriminator for painter in painters)]
 
     def adam(*groups: tuple[Sequence[nn.Module | None], float]) -> torch.optim.Adam:
-        listed = [{"params": [p for m in nets if m for p in m.parameters()], "lr": lr, "full_lr": lr} for nets, lr in groups]
+        listed = [
+            {"params": [p for m in nets if m for p in m.parameters()], "lr": lr, "full_lr": lr} for nets, lr in groups
+        ]
         return torch.optim.Adam(listed, betas=(0.5, 0.999), fused=True)
 
     return {"judges": adam((judges, cfg.gan_lr)), "learners": adam((meaning, cfg.lr), (others, cfg.gan_lr))}
@@ -526,7 +591,9 @@ def training_step(model: Model, batch: Batch, stage: int, optimisers: dict[str, 
     model.zero_grad()
     for side, goal in goals.items():
         if isinstance(goal, Tensor):
-            goal.backward(inputs=[p for g in optimisers[side].param_groups for p in g["params"]], retain_graph=side == "judges")
+            goal.backward(
+                inputs=[p for g in optimisers[side].param_groups for p in g["params"]], retain_graph=side == "judges"
+            )
     data.average_gradients(model.parameters())
     for optimiser in optimisers.values():
         optimiser.step()
@@ -541,7 +608,9 @@ def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> l
     """Stage 1, keeping the epoch with the best validation recall; then stage 2 around those frozen encoders."""
     cfg = model.cfg
     sides = {stage: make_optimisers(model, stage) for stage in range(1, max(1, len(model.painters)) + 1)}
-    run = data.Checkpoint(folder, cfg.seed, model=model, **{f"{k}{stage}": v for stage in sides for k, v in sides[stage].items()})
+    run = data.Checkpoint(
+        folder, cfg.seed, model=model, **{f"{k}{stage}": v for stage in sides for k, v in sides[stage].items()}
+    )
     for stage, optimisers in sides.items():
         epochs, size = (cfg.epochs, cfg.batch) if stage == 1 else (cfg.map_epochs, cfg.drawn)
         for epoch, order in run.epochs(f"stage {stage}", epochs):
@@ -549,12 +618,19 @@ def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> l
             for group in (group for optimiser in optimisers.values() for group in optimiser.param_groups):
                 group["lr"] = group["full_lr"] * (0.1 if epoch >= cfg.slow_after * epochs else 1)
             count = len(training.recipes)
-            batches = data.my_share(torch.randperm(count, generator=order).tensor_split(min(count // 2, math.ceil(count / size))))
-            steps = [training_step(model, training.batch(rows), stage, optimisers) for rows in data.progress(batches, "batches")]
+            batches = data.my_share(
+                torch.randperm(count, generator=order).tensor_split(min(count // 2, math.ceil(count / size)))
+            )
+            steps = [
+                training_step(model, training.batch(rows), stage, optimisers)
+                for rows in data.progress(batches, "batches")
+            ]
             row: data.Row = {name: torch.stack([step[name] for step in steps]).mean() for name in steps[0]}
             if stage == 1:
                 data.share_buffers(model)
-                row["val R@1"] = np.mean([way["R@1"] for way in evaluate.retrieval_scores(*validation.embed(model))[:2]])
+                row["val R@1"] = np.mean(
+                    [way["R@1"] for way in evaluate.retrieval_scores(*validation.embed(model))[:2]]
+                )
                 if row["val R@1"] >= max((past["val R@1"] for past in run.history), default=0):
                     run.extra["best"] = data.snapshot(model)
                 if epoch == epochs - 1:
@@ -576,7 +652,11 @@ def title_bigrams(recipe: data.Recipe) -> set[str]:
 
 
 def field_texts(recipe: data.Recipe) -> dict[Field, str]:
-    return {"title": recipe.title, "ingredients": ", ".join(data.ingredient_names(recipe)), "steps": " ".join(recipe.steps)}
+    return {
+        "title": recipe.title,
+        "ingredients": ", ".join(data.ingredient_names(recipe)),
+        "steps": " ".join(recipe.steps),
+    }
 
 
 class Labels(NamedTuple):
@@ -593,12 +673,19 @@ def derive_labels(recipes: Sequence[data.Recipe]) -> Labels:
 
     def frequent(sets: Iterable[Iterable[str]], least: int, most: int) -> dict[str, int]:
         counts = Counter(item for items in sets for item in sorted(set(items)))
-        return {item: count for item, count in counts.most_common(most) if count >= min(least, 2 + len(recipes) // 1000)}
+        return {
+            item: count for item, count in counts.most_common(most) if count >= min(least, 2 + len(recipes) // 1000)
+        }
 
-    titles, ingredients = frequent(map(title_bigrams, recipes), 21, 1047), frequent(map(data.ingredient_names, recipes), 4, 4102)
+    titles, ingredients = (
+        frequent(map(title_bigrams, recipes), 21, 1047),
+        frequent(map(data.ingredient_names, recipes), 4, 4102),
+    )
     words = frequent((data.words(" ".join(field_texts(r).values())) for r in recipes), 4, 30_000)
     numbered = [{item: number for number, item in enumerate(items, 1)} for items in (titles, ingredients, words)]
-    return Labels(numbered[0], numbered[1], numbered[2], [math.log(1 + len(recipes) / count) for count in words.values()])
+    return Labels(
+        numbered[0], numbered[1], numbered[2], [math.log(1 + len(recipes) / count) for count in words.values()]
+    )
 
 
 class Inputs:
@@ -623,9 +710,15 @@ class Inputs:
         if not self.cfg.text_encoder:
             return [Text(self.sequences(recipe), self.idf[:0], torch.empty(0)) for recipe in recipes]
         encoder = self.frozen(self.cfg.text_encoder)
-        texts = [text.lower() if name in self.cfg.fields else "" for r in recipes for name, text in field_texts(r).items()]
+        texts = [
+            text.lower() if name in self.cfg.fields else "" for r in recipes for name, text in field_texts(r).items()
+        ]
         short = [text for i, text in enumerate(texts) if FIELDS[i % 3] != "steps"]
-        features = data.cached(f"texts-{encoder.identity('texts')}", short, encoder.texts, 32)[:] if cache else encoder.texts(short)
+        features = (
+            data.cached(f"texts-{encoder.identity('texts')}", short, encoder.texts, 32)[:]
+            if cache
+            else encoder.texts(short)
+        )
         features = (features.cpu() * torch.tensor(list(map(bool, short)))[:, None]).split(2)
         bags = data.batched([self.bag(text, BAG_WEIGHTS[i % 3]) for i, text in enumerate(texts)], 3)
         return [Text([ids for ids, _ in bag], np.concatenate([w for _, w in bag]), x) for bag, x in zip(bags, features)]
@@ -642,7 +735,11 @@ class Inputs:
     def sequences(self, recipe: data.Recipe) -> list[np.ndarray]:
         """The first 20 ingredients, then each step. A title, if it is read, counts as the first step."""
         fields = self.cfg.fields
-        names = [self.labels.ingredients.get(name, 0) for name in data.ingredient_names(recipe)[:20] if "ingredients" in fields]
+        names = [
+            self.labels.ingredients.get(name, 0)
+            for name in data.ingredient_names(recipe)[:20]
+            if "ingredients" in fields
+        ]
         steps = [recipe.title] * ("title" in fields) + recipe.steps * ("steps" in fields)
         return [np.array(names or [0]), *map(self.word_ids, steps or [""])]
 
@@ -664,7 +761,10 @@ class Pairs:
         cfg, chosen = self.cfg, (self.firsts[rows] + (torch.rand(len(rows)) * self.counts[rows]).long()).numpy()
         vary = augment if cfg.augment else Tensor.float
         if cfg.photo_encoder:
-            photos, pixels = self.photos[chosen], vary(self.pixels[chosen[: cfg.drawn]]) if self.pixels else torch.empty(0)
+            photos, pixels = (
+                self.photos[chosen],
+                vary(self.pixels[chosen[: cfg.drawn]]) if self.pixels else torch.empty(0),
+            )
         else:
             photos = vary(self.photos[chosen])
             pixels = photos[: cfg.drawn]
@@ -682,7 +782,9 @@ class Pairs:
             model.photo_encoder.mean.copy_(self.photos[:20_000].float().mean(0))
         if isinstance(model.recipe_encoder, FrozenRecipe):
             features = torch.stack([text.features for text in self.texts[:20_000]]).float()
-            model.recipe_encoder.corrected.mean.copy_(features.sum(0) / features.any(2, keepdim=True).sum(0).clamp_min(1))
+            model.recipe_encoder.corrected.mean.copy_(
+                features.sum(0) / features.any(2, keepdim=True).sum(0).clamp_min(1)
+            )
 
     def remember(self, model: Model) -> None:
         """Keep training embeddings in the model, to tell hubs by."""
@@ -734,7 +836,9 @@ class RDEGAN:
         recipe = recipe or data.Recipe(title=text)
         if not any(field_texts(recipe)[name] for name in self.model.cfg.fields):  # let the model read what there is
             text = " ".join(data.words(" ".join(field_texts(recipe).values())))
-            recipe = data.Recipe("", text, steps=[text], names=[n for n in self.inputs.labels.ingredients if f" {n} " in f" {text} "])
+            recipe = data.Recipe(
+                "", text, steps=[text], names=[n for n in self.inputs.labels.ingredients if f" {n} " in f" {text} "]
+            )
         return embed(self.model, self.model.recipe_encoder, self.inputs.recipes([recipe], cache=False))
 
     def save_collection(self, recipes: Sequence[data.Recipe], path: Path) -> None:
@@ -744,28 +848,49 @@ class RDEGAN:
             vectors["photos"] = embed(self.model, self.model.photo_encoder, self.inputs.photos([p for _, p in photos]))
         entries = {"recipes": [{"id": r.id, "title": r.title} for r in recipes]}
         entries["photos"] = [{"id": r.id, "title": r.title, "photo": str(p)} for r, p in photos]
-        data.save_tensors(path, {k: self.model.searchable(v, k == "photos").half() for k, v in vectors.items()}, kind="collection", entries=entries)
+        data.save_tensors(
+            path,
+            {k: self.model.searchable(v, k == "photos").half() for k, v in vectors.items()},
+            kind="collection",
+            entries=entries,
+        )
 
     def read_collection(self, path: Path | str | None) -> Collection:
         """The run's own recipes, or those at `path`."""
         file = self.folder / "collection.safetensors"
         if path:
             recipes = data.with_readable_photos(data.read_recipes(path))
-            name = data.digest(data.weights_digest(self.model), data.recipes_digest(recipes), [r.photos for r in recipes])
+            name = data.digest(
+                data.weights_digest(self.model), data.recipes_digest(recipes), [r.photos for r in recipes]
+            )
             if not (file := data.cache_folder() / f"collections/{name}.safetensors").exists():
                 self.save_collection(recipes, file)
         vectors, record = data.load_tensors(file, "collection")
         return Collection({name: x.to(data.DEVICE).float() for name, x in vectors.items()}, record["entries"])
 
     def search(
-        self, photo: Path | str | None = None, recipe: data.Recipe | None = None, text: str = "", among: Path | str | None = None, top: int = 5
+        self,
+        photo: Path | str | None = None,
+        recipe: data.Recipe | None = None,
+        text: str = "",
+        among: Path | str | None = None,
+        top: int = 5,
     ) -> list[data.Row]:
         """The recipes nearest to a photo, or the photos nearest to a recipe or a text."""
-        query, collection, side = self.meaning(photo, recipe, text), self.collection(among), "recipes" if photo else "photos"
+        query, collection, side = (
+            self.meaning(photo, recipe, text),
+            self.collection(among),
+            "recipes" if photo else "photos",
+        )
         if side not in collection.vectors or top < 1:
             raise data.InputError("--top must be at least 1" if top < 1 else f"{among}: has no photos to search")
-        best = (collection.vectors[side] @ self.model.searchable(query, bool(photo))[0]).topk(min(top, len(collection.entries[side])))
-        return [{"score": score, **collection.entries[side][i]} for score, i in zip(best.values.tolist(), best.indices.tolist())]
+        best = (collection.vectors[side] @ self.model.searchable(query, bool(photo))[0]).topk(
+            min(top, len(collection.entries[side]))
+        )
+        return [
+            {"score": score, **collection.entries[side][i]}
+            for score, i in zip(best.values.tolist(), best.indices.tolist())
+        ]
 
     @torch.no_grad()
     def draw(self, meanings: Tensor, shapes: Sequence[Path], stage: int = 0) -> list[Image.Image]:
@@ -775,10 +900,14 @@ class RDEGAN:
         painter, images = self.model.painters[stage - 1], []
         for part, paths in zip(meanings.split(32), data.batched(shapes, 32)):
             with data.autocast():
-                images += data.to_images(painter.generator(part, painter.shape(data.read_pixels(paths, self.model.cfg.photo_size))))
+                images += data.to_images(
+                    painter.generator(part, painter.shape(data.read_pixels(paths, self.model.cfg.photo_size)))
+                )
         return images
 
-    def generate(self, shape: Path | str, photo: Path | str | None = None, recipe: data.Recipe | None = None, text: str = "") -> Image.Image:
+    def generate(
+        self, shape: Path | str, photo: Path | str | None = None, recipe: data.Recipe | None = None, text: str = ""
+    ) -> Image.Image:
         return self.draw(self.meaning(photo, recipe, text), [Path(shape)])[0]
 
     def generation_scores(self, V: Tensor, R: Tensor, paths: list[Path]) -> list[data.Row]:
@@ -787,11 +916,16 @@ class RDEGAN:
         shapes, drawn_dishes = paths[1:] + paths[:1], all(map(evaluate.is_dish, paths))
         extractor = data.Encoder(cfg.fid_model) if cfg.fid_model and len(paths) > 1 else None
         real = extractor and evaluate.fid_features(extractor, data.to_images(data.read_pixels(paths, cfg.size)))
-        for stage, (source, meanings) in itertools.product(range(len(self.model.painters)), {"photo": V, "recipe": R}.items()):
+        for stage, (source, meanings) in itertools.product(
+            range(len(self.model.painters)), {"photo": V, "recipe": R}.items()
+        ):
             images = self.draw(meanings[: len(paths)], shapes, stage + 1)
             rows.append({"stage": stage + 1, "meaning from": source, "images": len(images)})
             if extractor and real is not None:
-                rows[-1] |= {"FID": evaluate.frechet_distance(real, evaluate.fid_features(extractor, images)), "by": cfg.fid_model}
+                rows[-1] |= {
+                    "FID": evaluate.frechet_distance(real, evaluate.fid_features(extractor, images)),
+                    "by": cfg.fid_model,
+                }
             if drawn_dishes:
                 rows[-1] |= evaluate.swap_scores(images, paths, shapes)
         return rows
@@ -806,7 +940,11 @@ class RDEGAN:
         if self.model.cfg.hubs:
             results["retrieval with hubs left as they are"] = evaluate.retrieval_scores(V, R)[:2]
         if self.model.cfg.text_encoder and "title" in self.model.cfg.fields:
-            titles = embed(self.model, self.model.recipe_encoder, self.inputs.recipes([data.Recipe(title=r.title) for r in recipes]))
+            titles = embed(
+                self.model,
+                self.model.recipe_encoder,
+                self.inputs.recipes([data.Recipe(title=r.title) for r in recipes]),
+            )
             results["retrieval from titles alone"] = retrieval(self.model, V, titles)[:2]
         if self.model.painters:
             results["generation"] = self.generation_scores(V, R, pairs.paths)
@@ -838,11 +976,16 @@ def load(run: Path | str) -> RDEGAN:
 
 def train(cfg: Config) -> data.Row:
     """Train, or resume, then score the test split."""
-    out, recipes = Path(cfg.out or f"runs/rdegan-{cfg.preset}"), data.read_pairs(cfg.data or data.demo_set("dishes"), cfg.limit)
+    out, recipes = (
+        Path(cfg.out or f"runs/rdegan-{cfg.preset}"),
+        data.read_pairs(cfg.data or data.demo_set("dishes"), cfg.limit),
+    )
     splits = {name: [recipe for recipe in recipes if recipe.split == name] for name in ("train", "val", "test")}
     counts = ", ".join(f"{len(part)} {name}" for name, part in splits.items())
     if min(len(splits["train"]), len(splits["val"])) < 2:
-        raise data.InputError(f"{cfg.data}: training needs at least two train and two val recipes, but there are {counts}")
+        raise data.InputError(
+            f"{cfg.data}: training needs at least two train and two val recipes, but there are {counts}"
+        )
     data.note(f"Recipes: {counts}. Training on {data.DEVICE}")
     data.note_departures(cfg, PAPER)
     with data.claim(out, "config.json", asdict(cfg) | {"recipes": data.recipes_digest(recipes)}):
@@ -875,13 +1018,20 @@ def test(run: Path, data_: data.DataFlag, out: Path | None = None) -> data.Row:
 
 
 def search(
-    run: Path, photo: Path | None = None, recipe: Path | None = None, text: str = "", data_: data.OptionalDataFlag = None, top: int = 5
+    run: Path,
+    photo: Path | None = None,
+    recipe: Path | None = None,
+    text: str = "",
+    data_: data.OptionalDataFlag = None,
+    top: int = 5,
 ) -> data.Row:
     """Find recipes for a photo, or photos for a recipe file or a text: in the run's own collection, or in --data."""
     return {"nearest": load(run).search(photo, recipe and data.read_recipe(recipe), text, data_, top)}
 
 
-def generate(run: Path, shape: Path, out: Path, photo: Path | None = None, recipe: Path | None = None, text: str = "") -> data.Row:
+def generate(
+    run: Path, shape: Path, out: Path, photo: Path | None = None, recipe: Path | None = None, text: str = ""
+) -> data.Row:
     """Draw the meaning of a photo, a recipe file or a text in the shape of another photo."""
     if out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise data.InputError(f"{out}: --out must end in .png, .jpg or .webp")
