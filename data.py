@@ -1,4 +1,4 @@
-"""Files in and out: readers, the feature cache, the run folder and the demo sets.
+"""Files in and out: readers, the feature cache and the run folder.
 
 python data.py check PATH              what a recipe collection or a parallel text holds
 python data.py demo DIR                write the drawn demo sets, in the formats that the readers take
@@ -11,11 +11,12 @@ import csv
 import functools
 import gzip
 import hashlib
+import importlib
 import itertools
 import json
 import math
 import os
-import random
+import pickle
 import re
 import sys
 import tempfile
@@ -37,7 +38,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import tyro
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageOps
 from tabulate import tabulate
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -99,12 +100,8 @@ def main_of(doc: str | None, commands: dict[str, Callable[..., Any]], presets: d
         peek.add_argument("--data")
         given = peek.parse_known_args(args)[0]
         preset = presets and presets[given.preset or (next(iter(presets)) if given.data else "demo")]
-        values = (
-            vars(preset) if issubclass(kind, type(preset)) else {}
-        )  # the preset gives defaults, and flags change them
-        defaults["cfg"] = kind(
-            **{name: value for name, value in values.items() if value != getattr(type(preset), name)}
-        )
+        values = vars(preset) if issubclass(kind, type(preset)) else {}  # flags change the preset's values
+        defaults["cfg"] = kind(**{k: v for k, v in values.items() if v != getattr(type(preset), k)})
     try:
         if "RANK" in os.environ:  # started by torchrun
             dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", timeout=dist.timedelta(hours=12))
@@ -128,16 +125,15 @@ def main_of(doc: str | None, commands: dict[str, Callable[..., Any]], presets: d
 def require(cfg: Any, positive: str, shares: str = "") -> None:
     """Refuse settings that can only be mistakes: no number is negative, some are above 0, and shares are below 1."""
     for name, value in vars(cfg).items():
-        if isinstance(value, int | float):
-            if not value >= 0 or (value == 0 and name in positive.split()) or (value >= 1 and name in shares.split()):
-                raise InputError(f"--{name.replace('_', '-')} cannot be {value}")
+        if isinstance(value, int | float) and not (
+            (value > 0 if name in positive.split() else value >= 0) and (value < 1 or name not in shares.split())
+        ):
+            raise InputError(f"--{name.replace('_', '-')} cannot be {value}")
 
 
 def note_departures(cfg: Any, paper: Any) -> None:
     own = ("preset", "data", "out", "images", "seed", "src", "tgt", "score", "limit", "mask")
-    changed = [
-        f"{k} {v} (paper: {getattr(paper, k)})" for k, v in vars(cfg).items() if k not in own and v != getattr(paper, k)
-    ]
+    changed = [f"{k} {v} (paper: {old})" for k, v in vars(cfg).items() if k not in own and v != (old := vars(paper)[k])]
     note("Departures from the paper: " + ("; ".join(changed) or "none"))
 
 
@@ -199,33 +195,6 @@ def first_only(work: Callable[[], Row]) -> Row:
     WORLD = world
     barrier()
     return result
-
-
-def replayed(step: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A small model keeps a GPU waiting for Python, so record its kernels once for each input shape and replay them."""
-    if DEVICE.type != "cuda":
-        return step
-    graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-
-    def replay(*inputs: Tensor) -> Tensor:
-        shapes = tuple(x.shape for x in inputs)
-        if shapes not in graphs:
-            graph, slots = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                step(*slots)  # libraries choose their kernels on a first, ordinary call
-                graph.capture_begin(pool)
-                graphs[shapes] = graph, slots, step(*slots)
-                graph.capture_end()
-            torch.cuda.current_stream().wait_stream(stream)
-        graph, slots, output = graphs[shapes]
-        for slot, x in zip(slots, inputs):
-            slot.copy_(x)
-        graph.replay()
-        return output.clone()
-
-    return replay
 
 
 # ------------------------------------------------- Text and photos --------------------------------------------------
@@ -416,11 +385,11 @@ COLUMNS = {
 }
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-UNITS = set(
-    "a about an and bag bottle box bunch c can chopped clove coarsely cold crushed cup dash diced divided dried drop "
-    "extra finely for fresh freshly g gram grated ground halved head inch jar kg l large lb lightly liter litre "
-    "medium minced ml more of optional or ounce oz package packed peeled piece pinch pint plus pound qt quart "
-    "shredded slice sliced small sprig stalk stick tablespoon taste tbsp teaspoon thinly to tsp virgin whole".split()
+UNITS = (
+    "(a|about|an|and|bag|bottle|box|bunch|c|can|chopped|clove|coarsely|cold|crushed|cup|dash|diced|divided|dried|drop|"
+    "extra|finely|for|fresh|freshly|g|gram|grated|ground|halved|head|inch|jar|kg|l|large|lb|lightly|liter|litre|"
+    "medium|minced|ml|more|of|optional|or|ounce|oz|package|packed|peeled|piece|pinch|pint|plus|pound|qt|quart|"
+    "shredded|slice|sliced|small|sprig|stalk|stick|tablespoon|taste|tbsp|teaspoon|thinly|to|tsp|virgin|whole)(e?s)?"
 )
 
 
@@ -434,9 +403,7 @@ def ingredient_names(recipe: Recipe) -> list[str]:
         recipe.names = []
         for line in recipe.ingredients:
             clauses = re.split(r"[,;:]| or | for | plus ", re.sub(r"\([^()]*\)", " ", line))
-            kept = (
-                [w for w in words(c) if not {w, w.removesuffix("s"), w.removesuffix("es")} & UNITS] for c in clauses
-            )
+            kept = ([w for w in words(c) if not re.fullmatch(UNITS, w)] for c in clauses)
             recipe.names += [" ".join(name) for name in itertools.islice(filter(None, kept), 1)]
     return recipe.names
 
@@ -555,9 +522,7 @@ def recipe_file(path: Path) -> Path:
     files = [p for p in sorted(path.iterdir()) if p.suffix.lower() in READERS and not p.name.startswith((".", "~"))]
     files = [p for p in files if p.stem.lower() in ("layer1", "recipes")] or files
     if len(files) != 1:
-        raise InputError(
-            f"{path}: expected one .jsonl, .json or .csv file of recipes, found {len(files)}; name the file"
-        )
+        raise InputError(f"{path}: expected one .jsonl, .json or .csv file of recipes, found {len(files)}; name one")
     return files[0]
 
 
@@ -576,7 +541,7 @@ def read_recipes(path: Path | str, limit: int = 0) -> list[Recipe]:
 
 
 def read_recipe(path: Path) -> Recipe:
-    """One recipe: a file in any collection format, or plain text as title, blank line, ingredients, blank line, steps."""
+    """One recipe, in any collection format, or as plain text: title, ingredients, a blank line, steps."""
     if path.suffix.lower() not in READERS:
         title, _, rest = "\n".join(read_lines(path)).strip().partition("\n")
         parts = dict(zip(("ingredients", "steps"), re.split(r"\n\s*\n", rest.strip(), maxsplit=1)))
@@ -608,7 +573,7 @@ def audit(recipes: Sequence[Recipe]) -> tuple[list[Recipe], list[tuple[str, str]
         for path in recipe.photos:
             if isinstance(found := photos[path], InputError):
                 faults.append(
-                    (f"{'unreadable' if os.path.isfile(path) else 'missing'} photo", f"recipe {recipe.id}: {found}")
+                    ("unreadable photo" if os.path.isfile(path) else "missing photo", f"{recipe.id}: {found}")
                 )
             elif not is_copy(found, recipe, "photo"):
                 kept.append(path)
@@ -652,13 +617,9 @@ class Sentences:
 
 @functools.cache
 def moses(language: str) -> tuple[Any, Any, Any]:
-    import sacremoses
+    from sacremoses import MosesDetokenizer, MosesPunctNormalizer, MosesTokenizer
 
-    return (
-        sacremoses.MosesPunctNormalizer(language),
-        sacremoses.MosesTokenizer(language),
-        sacremoses.MosesDetokenizer(language),
-    )
+    return MosesPunctNormalizer(language), MosesTokenizer(language), MosesDetokenizer(language)
 
 
 def tokenise(line: str, language: str) -> str:
@@ -716,24 +677,6 @@ def read_parallel(path: Path | str, src: str, tgt: str) -> dict[str, Sentences]:
     return splits
 
 
-def complete_pairs(text: Sentences) -> list[int]:
-    """The lines to train on: those with both sides."""
-    sides = [(bool(source), bool(target)) for source, target in zip(text.source, text.target)]
-    halves = [f"{text.file}, line {i + 1}: one language is blank" for i, pair in enumerate(sides) if sum(pair) == 1]
-    leave_out(halves, len(halves), sum(map(any, sides)), text.file)
-    return [i for i, pair in enumerate(sides) if all(pair)]
-
-
-def usual_casing(path: Path | str, language: str) -> dict[str, str]:
-    """lowercase word -> how the training text usually writes it inside a sentence."""
-    file = text_files(Path(path))["train"][language]
-    raw = file.parent.parent / f"raw/train.{language}.gz"
-    lines = read_lines(raw if ".tok." in file.name and raw.exists() else file)
-    counts = Counter(word for line in lines for word in re.findall(r"\w+", line)[1:])
-    usual = {word.lower(): word for word, _ in reversed(counts.most_common())}
-    return {lower: word for lower, word in usual.items() if lower != word}
-
-
 def find_photos(splits: dict[str, Sentences], folder: Path | str) -> dict[str, list[Path | None]]:
     """Each sentence's photo, or None: <split>/<line number>.png as diffusion_images.py writes, or by the image list."""
     find = PhotoFinder(Path(folder))
@@ -752,98 +695,11 @@ def find_photos(splits: dict[str, Sentences], folder: Path | str) -> dict[str, l
     return {split: [p if isinstance(state.get(p), str) else None for p in paths] for split, paths in named.items()}
 
 
-# ----------------------------------- Pretrained encoders and their feature cache ------------------------------------
+# ----------------------------------- ------------ The feature cache -------------------------------------------------
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("CROSSMODAL_CACHE") or pooch.os_cache("crossmodal"))
-
-
-def pretrained(loader: Any, name: str, **options: Any) -> Any:
-    """`loader.from_pretrained`, for a hub id or a folder, asking the network only for what is not on disk."""
-    import huggingface_hub
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        try:
-            return loader.from_pretrained(name, local_files_only=True, trust_remote_code=False, **options)
-        except (OSError, ValueError, TypeError, AttributeError):
-            if os.path.isdir(name):
-                raise
-            huggingface_hub.model_info(name, timeout=10)  # fails at once, where a download would keep retrying
-            return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # the hub, its HTTP client and each model class raise their own kinds
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise InputError(
-            f"cannot load the model {name} ({reason}); download it elsewhere and pass its folder"
-        ) from None
-
-
-def weights_digest(model: nn.Module) -> str:
-    """Tells models apart by a sample of every tensor."""
-    return digest([x.flatten()[:: x.numel() // 64 + 1].tolist() for x in model.state_dict().values()])
-
-
-class Encoder:
-    """A frozen model from the hub or a folder, with its own preprocessing: CLIP-like, vision-only or text-only."""
-
-    def __init__(self, name: str, dtype: torch.dtype | None = None) -> None:
-        import transformers
-
-        self.name, self.classes = name, transformers
-        self.model = pretrained(transformers.AutoModel, name, dtype=dtype or fast_dtype())
-        self.model.eval().to(DEVICE)
-        self.two_towers = hasattr(self.model, "get_text_features")
-
-    @functools.cached_property
-    def processor(self) -> Any:
-        return pretrained(self.classes.AutoImageProcessor, self.name)
-
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        return pretrained(self.classes.AutoTokenizer, self.name)
-
-    def pixels(self, images: Sequence[Image.Image]) -> Tensor:
-        return self.processor(list(images), return_tensors="pt")["pixel_values"].to(DEVICE, self.model.dtype)
-
-    @torch.no_grad()
-    def patches(self, images: Sequence[Image.Image]) -> Tensor:
-        """(images, patches, width)"""
-        hidden = (self.model.vision_model if self.two_towers else self.model)(self.pixels(images)).last_hidden_state
-        return hidden.flatten(2).mT if hidden.ndim == 4 else hidden
-
-    @torch.no_grad()
-    def photos(self, images: Sequence[Image.Image]) -> Tensor:
-        """(images, width), of unit length"""
-        pooled = (
-            self.model.get_image_features(self.pixels(images)).pooler_output
-            if self.two_towers
-            else self.patches(images).mean(1)
-        )
-        return nn.functional.normalize(pooled.float())
-
-    @torch.no_grad()
-    def texts(self, texts: Sequence[str]) -> Tensor:
-        """(texts, width), of unit length. Text past the model's context is not read."""
-        length = min(512, self.model.config.get_text_config().max_position_embeddings, self.tokenizer.model_max_length)
-        padding = "max_length" if "siglip" in self.model.config.model_type else True  # SigLIP pools the last position
-        tokens = self.tokenizer(
-            list(texts), padding=padding, truncation=True, max_length=length, return_tensors="pt"
-        ).to(DEVICE)
-        if self.two_towers:
-            pooled = self.model.get_text_features(**tokens).pooler_output
-        else:
-            pooled = (self.model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
-        return nn.functional.normalize(pooled.float())
-
-    def identity(self, side: Literal["photos", "texts"]) -> str:
-        """Changes whenever the features would."""
-        preprocessing = (
-            self.processor.to_dict() if side == "photos" else self.tokenizer("A pinch of Salt, café")["input_ids"]
-        )
-        return digest(weights_digest(self.model), preprocessing)
 
 
 @dataclass
@@ -930,9 +786,9 @@ def claim(folder: Path, file: str, settings: Row) -> Iterator[None]:
     if RANK == 0:
         if (folder / file).exists():
             before = check_format(json.loads((folder / file).read_text(encoding="utf-8")), folder)
-            names = [
-                k for k in before | settings if before.get(k) != settings.get(k) and k not in ("out", "data", "images")
-            ]
+            names = sorted(
+                {k for k in before | settings if before.get(k) != settings.get(k)} - {"out", "data", "images"}
+            )
             if changes := [f"{name} was {before.get(name)}, now {settings.get(name)}" for name in names]:
                 raise InputError(f"{folder} was made with other settings ({'; '.join(changes)}); choose another --out")
         elif folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
@@ -953,9 +809,7 @@ def claim(folder: Path, file: str, settings: Row) -> Iterator[None]:
 
 def check_format(record: Row, folder: Path) -> Row:
     if record.get("format", 0) > FORMAT:
-        raise InputError(
-            f"{folder} has format version {record['format']}; this release reads up to {FORMAT}, so upgrade"
-        )
+        raise InputError(f"{folder} has format version {record['format']}, and this release reads {FORMAT}; upgrade it")
     return record
 
 
@@ -968,7 +822,10 @@ class Checkpoint:
         self.extra: dict[str, Any] = {}  # other tensors worth keeping, such as the best weights so far
         self.next_save = self.started = time.perf_counter()
         if (folder / "checkpoint.pt").exists():
-            saved = torch.load(folder / "checkpoint.pt", DEVICE, weights_only=True)
+            try:
+                saved = torch.load(folder / "checkpoint.pt", DEVICE, weights_only=True)
+            except (pickle.UnpicklingError, RuntimeError, EOFError):
+                raise InputError(f"{folder / 'checkpoint.pt'}: damaged; delete it to start this run again") from None
             self.history, self.extra = saved["history"], saved["extra"]
             for name, part in parts.items():
                 part.load_state_dict(saved[name])
@@ -990,9 +847,8 @@ class Checkpoint:
         values["seconds"] = time.perf_counter() - self.started
         self.history.append({"stage": stage, "epoch": epoch + 1, **values})
         shown = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
-        note(
-            f"{stage}, epoch {epoch + 1}: {shown} (at most {tqdm.format_interval(self.left * values['seconds'])} left)"
-        )
+        left = tqdm.format_interval(self.left * values["seconds"])
+        note(f"{stage}, epoch {epoch + 1}: {shown} (at most {left} left)")
         if RANK == 0:
             write_lines(self.folder / "metrics.jsonl", map(json.dumps, self.history))
         if RANK == 0 and (start := time.perf_counter()) >= self.next_save:
@@ -1043,125 +899,6 @@ def finish(folder: Path, results: Row) -> Row:
     return results
 
 
-# --------------------------- The demo sets, drawn from a seed so that the truth is known ----------------------------
-
-FOODS = {
-    "tomato": "#d62718", "spinach": "#1d7a2a", "corn": "#f7d917", "carrot": "#f5820d",
-    "beetroot": "#8e1a78", "lentil": "#5c3317", "pea": "#9be04a", "salmon": "#ff9fa8",
-}  # fmt: skip
-DISH_MEANING = {"base": list(FOODS), "topping": list(FOODS), "sauce": list(FOODS), "cut": ["cubes", "strips", "rings"]}
-DISH_SHAPE = {
-    "plate": ["round", "square"], "glaze": ["white", "skyblue", "silver"],
-    "table": ["black", "navy", "teal", "slategray"], "x": ["12", "16", "20"], "y": ["12", "16", "20"],
-}  # fmt: skip
-COLOURS = {
-    "red": ("#e83030", "roter"),
-    "green": ("#30d040", "grüner"),
-    "blue": ("#3860ff", "blauer"),
-    "yellow": ("#f0e030", "gelber"),
-}
-FIGURES = {"circle": "Kreis", "square": "Würfel", "triangle": "Keil"}
-
-
-def draw_dish(
-    base: str, topping: str, sauce: str, cut: str, plate: str, glaze: str, table: str, x: str, y: str
-) -> Image.Image:
-    """32 x 32 pixels. The first four arguments are the meaning, the rest the shape."""
-    image = Image.new("RGB", (128, 128), table)
-    pen = ImageDraw.Draw(image)
-
-    def box(wide: int, high: int, right: int = 0, down: int = 0) -> list[int]:
-        return [
-            4 * (int(x) + right - wide),
-            4 * (int(y) + down - high),
-            4 * (int(x) + right + wide) - 1,
-            4 * (int(y) + down + high) - 1,
-        ]
-
-    pen.rounded_rectangle(box(12, 12), 48 if plate == "round" else 8, glaze)
-    pen.ellipse(box(10, 10), FOODS[base])
-    if cut == "rings":
-        pen.ellipse(box(8, 8), outline=FOODS[topping], width=12)
-    pieces = {
-        "cubes": [(2, 2, i, j) for i, j in ((-6, 0), (6, 0), (0, -6), (0, 6))],
-        "strips": [(6, 2, 0, -6), (6, 2, 0, 6)],
-    }
-    for piece in pieces.get(cut, []):
-        pen.rectangle(box(*piece), FOODS[topping])
-    pen.ellipse(box(3, 3), FOODS[sauce])
-    return image.reduce(4)
-
-
-def write_dishes(folder: Path, rng: random.Random) -> None:
-    """1,008 different recipes. A photo's name lists the arguments that drew it."""
-    meanings = [m for m in itertools.product(*DISH_MEANING.values()) if len(set(m)) == 4]
-    rng.shuffle(meanings)
-    (folder / "images").mkdir(parents=True)
-    rows = []
-    for number, (base, topping, sauce, cut) in enumerate(meanings):
-        split = "test" if number < 150 else "val" if number < 300 else "train"
-        shapes = rng.sample(list(itertools.product(*DISH_SHAPE.values())), 4 if split == "train" else 1)
-        names = ["-".join((base, topping, sauce, cut, *shape)) for shape in shapes]
-        for name in names:
-            draw_dish(*name.split("-")).save(folder / f"images/{name}.png")
-        row = {"id": f"dish{number}", "title": f"{base} stew with {topping} {cut} and {sauce} sauce".capitalize()}
-        ingredients = [f"2 cups {base} stew", f"100 g {topping} {cut}", f"1 tbsp {sauce} sauce"]
-        steps = [f"Simmer the {base}.", f"Cut the {topping} into {cut}.", f"Finish with {sauce} sauce."]
-        images = [f"images/{name}.png" for name in names]
-        rows.append(row | {"ingredients": ingredients, "instructions": steps, "images": images, "split": split})
-    write_lines(folder / "recipes.jsonl", map(json.dumps, rows))
-
-
-def draw_object(colour: str, figure: str, right: int, down: int) -> Image.Image:
-    """One 16 x 16 quarter of a scene."""
-    image = Image.new("RGB", (64, 64))
-    pen, x, y = ImageDraw.Draw(image), 8 + 4 * right, 8 + 4 * down
-    if figure == "triangle":
-        pen.polygon([(x, y + 47), (x + 47, y + 47), (x + 24, y)], COLOURS[colour][0])
-    else:
-        (pen.ellipse if figure == "circle" else pen.rectangle)((x, y, x + 47, y + 47), COLOURS[colour][0])
-    return image.reduce(4)
-
-
-def write_scenes(folder: Path, rng: random.Random, complete: bool = False) -> None:
-    """Captions leave objects out unless `complete`, and say "coloured" where only the picture tells which colour."""
-    (folder / "images").mkdir(parents=True)
-    for split, count in {"train": 3000, "val": 200, "test": 300}.items():
-        rows = []
-        for number in range(count):
-            objects = [(rng.choice(list(COLOURS)), figure) for figure in rng.sample(list(FIGURES), rng.randint(1, 3))]
-            image = Image.new("RGB", (32, 32))
-            for item, corner in zip(objects, rng.sample([(0, 0), (16, 0), (0, 16), (16, 16)], 3)):
-                image.paste(draw_object(*item, rng.randint(-1, 1), rng.randint(-1, 1)), corner)
-            image.save(folder / f"images/{split}{number}.png")
-            named = objects if complete else objects[: rng.randint(1, 2)]
-            vague = rng.randrange(len(named)) if rng.random() < 0.5 else None
-            english = " and ".join(f"a {'coloured' if i == vague else c} {f}" for i, (c, f) in enumerate(named))
-            german = " und ".join(f"ein {COLOURS[c][1]} {FIGURES[f]}" for c, f in named)
-            rows.append((f"A{english[1:]}.", f"E{german[1:]}.", f"{split}{number}.png"))
-        for ending, lines in zip(("en", "de", "images"), zip(*rows)):
-            write_lines(folder / f"{split}.{ending}", lines)
-
-
-DEMOS = {
-    "dishes": write_dishes,
-    "scenes": write_scenes,
-    "scenes-complete": functools.partial(write_scenes, complete=True),
-}
-
-
-def demo_set(name: str, root: Path | None = None) -> Path:
-    """The folder of a demo set, drawn on first use."""
-    folder = (root or cache_folder() / "demo-1") / name
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.parent / ".lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        if not folder.exists():
-            DEMOS[name](Path(scratch, name), random.Random(name))  # type: ignore[operator]
-            Path(scratch, name).rename(folder)
-    note(f"The drawn demo set '{name}' is in {folder}")
-    return folder
-
-
 # ----------------------------------------------------- Commands -----------------------------------------------------
 
 MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/"
@@ -1177,9 +914,8 @@ MULTI30K_SHA256 = {  # of each split's files, joined in the order that `download
 def download(name: Literal["multi30k"], folder: Path, /) -> Row:
     """Fetch Multi30k's English, German and French text and its image lists, from a pinned commit."""
     for split, expected in MULTI30K_SHA256.items():
-        kinds = [f"tok/{split}.lc.norm.tok.{x}" for x in ("en", "de", "fr")] + [
-            f"raw/{split}.{x}.gz" for x in ("en", "de", "fr")
-        ]
+        forms = [f"tok/{split}.lc.norm.tok.{{}}", f"raw/{split}.{{}}.gz"]
+        kinds = [form.format(language) for form in forms for language in ("en", "de", "fr")]
         files = [f"data/task1/{file}" for file in (*kinds, f"image_splits/{split}.txt")]
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -1188,9 +924,7 @@ def download(name: Literal["multi30k"], folder: Path, /) -> Row:
                 if not path.exists():
                     pooch.HTTPDownloader()(MULTI30K + file, path, None)
             if hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest() != expected:
-                raise InputError(
-                    f"{name}: the {split} files fail their checksum; nothing of them was written to {folder}"
-                )
+                raise InputError(f"{name}: the {split} files fail their checksum, and were not written to {folder}")
             for file, path in zip(files, paths):
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 path.replace(folder / file)
@@ -1199,7 +933,8 @@ def download(name: Literal["multi30k"], folder: Path, /) -> Row:
 
 def demo(folder: Path, /) -> Row:
     """Write the demo sets, as examples of the formats."""
-    return {name: str(demo_set(name, folder)) for name in DEMOS}
+    evaluate = importlib.import_module(f"{__package__}.evaluate" if __package__ else "evaluate")  # it draws them
+    return {name: str(evaluate.demo_set(name, folder)) for name in evaluate.DEMOS}
 
 
 def check(path: Path, /, src: str = "en", tgt: str = "de", images: Path | None = None) -> Row:
@@ -1212,17 +947,12 @@ def check(path: Path, /, src: str = "en", tgt: str = "de", images: Path | None =
         for _, message in faults:
             note(message)
         found, usable = Counter(r.split for r in recipes), Counter(r.split for r in sound)
+        file, kinds = recipe_file(path), Counter(kind for kind, _ in faults)
         return {
-            "format": "Recipe1M"
-            if recipe_file(path).name == "layer1.json"
-            else f"recipes as {recipe_file(path).suffix}",
+            "format": "Recipe1M" if file.name == "layer1.json" else f"recipes as {file.suffix}",
             "splits": [{"split": s, "recipes": found[s], "usable": usable[s]} for s in ("train", "val", "test")],
-            **{
-                f"with {name}": sum(bool(getattr(r, name)) for r in recipes)
-                for name in ("title", "ingredients", "steps")
-            },
-            "faults": [{"fault": kind, "count": count} for kind, count in Counter(k for k, _ in faults).items()]
-            or "none",
+            **{f"with {k}": sum(bool(getattr(r, k)) for r in recipes) for k in ("title", "ingredients", "steps")},
+            "faults": [{"fault": kind, "count": count} for kind, count in kinds.items()] or "none",
         }
     splits = read_parallel(path, src, tgt)
     photos = find_photos(splits, images) if images else {}
@@ -1234,13 +964,9 @@ def check(path: Path, /, src: str = "en", tgt: str = "de", images: Path | None =
         row: Row = {"split": split, "sentences": len(pairs), "blank": sum(not all(pair) for pair in pairs)}
         row["also in train"] = sum(pair in seen for pair in pairs) if split != "train" else None
         if images:
-            row |= {
-                "with a photo": len(hashes[split]),
-                "duplicate photos": len(hashes[split]) - len(set(hashes[split])),
-            }
-            row["photos also in train"] = (
-                len(set(hashes[split]) & set(hashes.get("train", []))) if split != "train" else None
-            )
+            own, trained_on = hashes[split], hashes.get("train", [])
+            row |= {"with a photo": len(own), "duplicate photos": len(own) - len(set(own))}
+            row["photos also in train"] = len(set(own) & set(trained_on)) if split != "train" else None
         rows.append(row)
     return {"format": f"parallel text, {src} to {tgt}", "splits": rows}
 

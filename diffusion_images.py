@@ -1,8 +1,8 @@
 """Latent diffusion for multimodal translation: redraw each photo so that it shows what its sentence says.
 
 python diffusion_images.py [train] [--data PATH --images DIR] [--out MODEL]    train a small model by eq. 6
-python diffusion_images.py generate [--data PATH] [--model ID_OR_FOLDER] --out DIR               sentence -> image
-python diffusion_images.py convert [--data PATH --images DIR] [--model ID_OR_FOLDER] --out DIR   photo + sentence -> image
+python diffusion_images.py generate [--data PATH] [--model ID_OR_FOLDER] --out DIR               from sentences
+python diffusion_images.py convert [--data PATH --images DIR] [--model ID_OR_FOLDER] --out DIR   from photos too
 """
 
 import json
@@ -97,9 +97,9 @@ class LatentDiffusion(nn.Module):
             bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id,
         ))  # fmt: skip
         self.unet = diffusers.UNet2DConditionModel(
-            sample_size=cfg.size // 4, block_out_channels=[width, width * 3 // 2], layers_per_block=1, norm_num_groups=8,
-            down_block_types=["DownBlock2D", "CrossAttnDownBlock2D"], up_block_types=["CrossAttnUpBlock2D", "UpBlock2D"],
-            cross_attention_dim=width, attention_head_dim=4,
+            sample_size=cfg.size // 4, block_out_channels=[width, width * 3 // 2], layers_per_block=1,
+            down_block_types=["DownBlock2D", "CrossAttnDownBlock2D"], norm_num_groups=8,
+            up_block_types=["CrossAttnUpBlock2D", "UpBlock2D"], cross_attention_dim=width, attention_head_dim=4,
         )  # fmt: skip
         self.unet.set_attn_processor(diffusers.models.attention_processor.AttnProcessor())  # faster at this size
         self.scheduler = diffusers.PNDMScheduler(  # Stable Diffusion 1.5's noise levels
@@ -166,9 +166,8 @@ def fit(cfg: Training, model: LatentDiffusion, photos: Sequence[Path], tokens: T
 
     descend("autoencoder", cfg.vae_epochs, lambda rows: model.autoencoder_loss(images[rows.numpy()].float()))
     with torch.no_grad():
-        latents = torch.cat(
-            [model.vae.encode(images[i : i + 64].float()).latent_dist.mean for i in range(0, len(photos), 64)]
-        )
+        parts = (images[start : start + 64].float() for start in range(0, len(photos), 64))
+        latents = torch.cat([model.vae.encode(part).latent_dist.mean for part in parts])
     model.vae.register_to_config(scaling_factor=1 / float(latents.std()))
     latents *= model.vae.config.scaling_factor
 
@@ -184,7 +183,9 @@ def fit(cfg: Training, model: LatentDiffusion, photos: Sequence[Path], tokens: T
 def train(cfg: Training) -> data.Row:
     """Train on the captioned photos of the training split, or resume."""
     if not cfg.data:
-        folder = data.demo_set("scenes-complete")  # captions that left objects out would teach the model to add clutter
+        folder = evaluate.demo_set(
+            "scenes-complete"
+        )  # captions that left objects out would teach the model to add clutter
         cfg = replace(cfg, data=str(folder), images=str(folder / "images"))
     jobs, out = read_jobs(cfg.data, cfg.images, cfg.src, ["train"], with_photos=True), Path(cfg.out)
     with data.claim(out, "config.json", asdict(cfg) | {"contents": jobs_digest(jobs)}):
@@ -193,8 +194,8 @@ def train(cfg: Training) -> data.Row:
         tokenizer = learn_tokenizer([job.prompt for job in jobs])
         note_cut_prompts(tokenizer, jobs)
         prompts = ["", *(job.prompt for job in jobs)]
-        tokens = tokenizer(prompts, padding="max_length", truncation=True, return_tensors="pt")["input_ids"].to(
-            data.DEVICE
+        tokens = data.to_device(
+            tokenizer(prompts, padding="max_length", truncation=True, return_tensors="pt").input_ids
         )
         torch.manual_seed(cfg.seed)
         model = LatentDiffusion(cfg, tokenizer).to(data.DEVICE)
@@ -255,7 +256,7 @@ def load(cfg: Config, converting: bool) -> Any:
     diffusers.utils.logging.disable_progress_bar()
     kind = diffusers.StableDiffusionImg2ImgPipeline if converting else diffusers.StableDiffusionPipeline
     half = torch.float16 if data.DEVICE.type == "cuda" else data.fast_dtype()
-    pipeline = data.pretrained(kind, cfg.model, dtype=half if cfg.half else torch.float32, use_safetensors=True)
+    pipeline = evaluate.pretrained(kind, cfg.model, dtype=half if cfg.half else torch.float32, use_safetensors=True)
     if cfg.solver == "multistep":
         pipeline.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config)
     pipeline.set_progress_bar_config(disable=True)
@@ -274,9 +275,8 @@ def draw(pipeline: Any, cfg: Config, jobs: Sequence[Job], seeds: Sequence[int]) 
         size = pipeline.unet.config.sample_size * pipeline.vae_scale_factor
         photos = [data.read_photo(job.photo, size).resize((size, size)) for job in jobs if job.photo]
         options |= {"image": photos, "strength": cfg.strength}
-    output = pipeline(
-        [job.prompt for job in jobs], generator=[torch.Generator().manual_seed(s) for s in seeds], **options
-    )
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    output = pipeline([job.prompt for job in jobs], generator=generators, **options)
     pixels = output.images.float()  # (batch, 3, size, size) in [0, 1]
     sound = pixels.isfinite().flatten(1).all(1) & (pixels.flatten(1).amax(1) > 0.02)
     refused = output.nsfw_content_detected or [False] * len(jobs)
@@ -284,7 +284,7 @@ def draw(pipeline: Any, cfg: Config, jobs: Sequence[Job], seeds: Sequence[int]) 
 
 
 def fill(pipeline: Any, cfg: Config, jobs: Sequence[Job], out: Path) -> None:
-    """Draw what `out` lacks. A half-saved batch is drawn whole again, so that a restart does not even change rounding."""
+    """Draw what `out` lacks. A half-saved batch is drawn whole again, so that not even rounding changes."""
     batches = [b for b in data.batched(jobs, cfg.batch) if not all((out / f"{job.name}.png").exists() for job in b)]
     data.barrier()
     for batch in data.progress(batches[data.RANK :: data.WORLD], "Drawing batches"):
@@ -307,10 +307,8 @@ def report(jobs: Sequence[Job], out: Path) -> data.Row:
     failed = [job.name for job in jobs if job not in made]
     data.write_lines(out / "failed.txt", failed)
     data.leave_out([f"{name}: black or NaN with {ATTEMPTS} seeds" for name in failed], len(failed), len(jobs), out)
-    cells = [
-        [(None, job.prompt), *[(job.photo, "photo")] * bool(job.photo), (made[job], "result")]
-        for job in list(made)[-12:]
-    ]
+    shown = list(made)[-12:]
+    cells = [[(None, j.prompt), *[(j.photo, "photo")] * bool(j.photo), (made[j], "result")] for j in shown]
     evaluate.draw_sheet([sum(row, []) for row in data.batched(cells, 2)], out / "sheet.png")
     results: data.Row = {"folder": str(out), "images": len(made), "failed": len(failed)}
     if all(evaluate.is_scene(job.prompt) for job in jobs):
@@ -324,7 +322,7 @@ def report(jobs: Sequence[Job], out: Path) -> data.Row:
 
 def make_images(cfg: Config, converting: bool) -> data.Row:
     if not cfg.data:
-        folder = data.demo_set("scenes")
+        folder = evaluate.demo_set("scenes")
         cfg = replace(cfg, data=str(folder), images=cfg.images or str(folder / "images"))
     out = Path(cfg.out or f"runs/{'converted' if converting else 'generated'}-{cfg.preset}")
     if cfg.images and out.resolve().is_relative_to(Path(cfg.images).resolve()):
@@ -334,11 +332,8 @@ def make_images(cfg: Config, converting: bool) -> data.Row:
             f"{cfg.model} is not trained yet: run this script without arguments first, or pass --model"
         )
     jobs, pipeline = read_jobs(cfg.data, cfg.images, cfg.src, cfg.splits, converting), load(cfg, converting)
-    settings = asdict(cfg) | {
-        "converting": converting,
-        "contents": jobs_digest(jobs),
-        "weights": data.weights_digest(pipeline.unet),
-    }
+    settings = asdict(cfg) | {"converting": converting, "contents": jobs_digest(jobs)}
+    settings["weights"] = evaluate.weights_digest(pipeline.unet)
     with data.claim(out, "settings.json", {name: value for name, value in settings.items() if name != "batch"}):
         if results := data.read_results(out):
             return results

@@ -1,4 +1,4 @@
-"""Scores, and the figures that show them.
+"""Measuring: frozen encoders, drawn sets whose truth is known, scores, and the figures that show them.
 
 python evaluate.py retrieval PHOTOS.npy RECIPES.npy   MedR and recall, both ways
 python evaluate.py fid DIR DIR                        Fréchet distance between two folders of images
@@ -7,22 +7,26 @@ python evaluate.py compare RUN...                     translation runs in one ta
 python evaluate.py clipscore CAPTIONS IMAGES          how well images fit their captions
 """
 
+import functools
 import itertools
 import json
+import random
 import re
+import tempfile
 import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+import filelock
 import numpy as np
 import sacrebleu.significance
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
@@ -32,6 +36,204 @@ else:
 
 INCEPTION = "timm/inception_v3.tv_in1k"
 CLIP = "openai/clip-vit-base-patch32"
+
+# ------------------------------------- Frozen models that read photos and text --------------------------------------
+
+
+def pretrained(loader: Any, name: str, **options: Any) -> Any:
+    """`loader.from_pretrained`, for a hub id or a folder, asking the network only for what is not on disk."""
+    import huggingface_hub
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        try:
+            return loader.from_pretrained(name, local_files_only=True, trust_remote_code=False, **options)
+        except (OSError, ValueError, TypeError, AttributeError):
+            if Path(name).is_dir():
+                raise
+            huggingface_hub.model_info(name, timeout=10)  # fails at once, where a download would keep retrying
+            return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # the hub, its HTTP client and each model class raise their own kinds
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise data.InputError(f"cannot load the model {name} ({reason}); pass a folder that holds it") from None
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    """Tells models apart by a sample of every tensor."""
+    return data.digest([x.flatten()[:: x.numel() // 64 + 1].tolist() for x in model.state_dict().values()])
+
+
+class Encoder:
+    """A frozen model from the hub or a folder, with its own preprocessing: CLIP-like, vision-only or text-only."""
+
+    def __init__(self, name: str, dtype: torch.dtype | None = None) -> None:
+        import transformers
+
+        self.name, self.classes = name, transformers
+        self.model = pretrained(transformers.AutoModel, name, dtype=dtype or data.fast_dtype())
+        self.model.eval().to(data.DEVICE)
+        self.two_towers = hasattr(self.model, "get_text_features")
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        return pretrained(self.classes.AutoImageProcessor, self.name)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return pretrained(self.classes.AutoTokenizer, self.name)
+
+    def pixels(self, images: Sequence[Image.Image]) -> Tensor:
+        return self.processor(list(images), return_tensors="pt")["pixel_values"].to(data.DEVICE, self.model.dtype)
+
+    @torch.no_grad()
+    def patches(self, images: Sequence[Image.Image]) -> Tensor:
+        """(images, patches, width)"""
+        hidden = (self.model.vision_model if self.two_towers else self.model)(self.pixels(images)).last_hidden_state
+        return hidden.flatten(2).mT if hidden.ndim == 4 else hidden
+
+    @torch.no_grad()
+    def photos(self, images: Sequence[Image.Image]) -> Tensor:
+        """(images, width), of unit length"""
+        if not self.two_towers:
+            return F.normalize(self.patches(images).mean(1).float())
+        pooled = self.model.get_image_features(self.pixels(images)).pooler_output
+        return F.normalize(pooled.float())
+
+    @torch.no_grad()
+    def texts(self, texts: Sequence[str]) -> Tensor:
+        """(texts, width), of unit length. Text past the model's context is not read."""
+        length = min(512, self.model.config.get_text_config().max_position_embeddings, self.tokenizer.model_max_length)
+        padding = "max_length" if "siglip" in self.model.config.model_type else True  # SigLIP pools the last position
+        tokens = self.tokenizer(list(texts), padding=padding, truncation=True, max_length=length, return_tensors="pt")
+        tokens = tokens.to(data.DEVICE)
+        if self.two_towers:
+            pooled = self.model.get_text_features(**tokens).pooler_output
+        else:
+            pooled = (self.model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
+        return F.normalize(pooled.float())
+
+    def identity(self, side: Literal["photos", "texts"]) -> str:
+        """Changes whenever the features would."""
+        preprocessing = self.processor.to_dict() if side == "photos" else self.tokenizer("A pinch of Sél")["input_ids"]
+        return data.digest(weights_digest(self.model), preprocessing)
+
+
+# --------------------------- The demo sets, drawn from a seed so that the truth is known ----------------------------
+
+FOODS = {
+    "tomato": "#d62718", "spinach": "#1d7a2a", "corn": "#f7d917", "carrot": "#f5820d",
+    "beetroot": "#8e1a78", "lentil": "#5c3317", "pea": "#9be04a", "salmon": "#ff9fa8",
+}  # fmt: skip
+DISH_MEANING = {"base": list(FOODS), "topping": list(FOODS), "sauce": list(FOODS), "cut": ["cubes", "strips", "rings"]}
+DISH_SHAPE = {
+    "plate": ["round", "square"], "glaze": ["white", "skyblue", "silver"],
+    "table": ["black", "navy", "teal", "slategray"], "x": ["12", "16", "20"], "y": ["12", "16", "20"],
+}  # fmt: skip
+COLOURS = {
+    "red": ("#e83030", "roter"),
+    "green": ("#30d040", "grüner"),
+    "blue": ("#3860ff", "blauer"),
+    "yellow": ("#f0e030", "gelber"),
+}
+FIGURES = {"circle": "Kreis", "square": "Würfel", "triangle": "Keil"}
+
+
+def draw_dish(
+    base: str, topping: str, sauce: str, cut: str, plate: str, glaze: str, table: str, x: str, y: str
+) -> Image.Image:
+    """32 x 32 pixels. The first four arguments are the meaning, the rest the shape."""
+    image = Image.new("RGB", (128, 128), table)
+    pen = ImageDraw.Draw(image)
+
+    def box(wide: int, high: int, right: int = 0, down: int = 0) -> list[int]:
+        left, top = 4 * (int(x) + right - wide), 4 * (int(y) + down - high)
+        return [left, top, left + 8 * wide - 1, top + 8 * high - 1]
+
+    pen.rounded_rectangle(box(12, 12), 48 if plate == "round" else 8, glaze)
+    pen.ellipse(box(10, 10), FOODS[base])
+    if cut == "rings":
+        pen.ellipse(box(8, 8), outline=FOODS[topping], width=12)
+    pieces = {
+        "cubes": [(2, 2, i, j) for i, j in ((-6, 0), (6, 0), (0, -6), (0, 6))],
+        "strips": [(6, 2, 0, -6), (6, 2, 0, 6)],
+    }
+    for piece in pieces.get(cut, []):
+        pen.rectangle(box(*piece), FOODS[topping])
+    pen.ellipse(box(3, 3), FOODS[sauce])
+    return image.reduce(4)
+
+
+def write_dishes(folder: Path, rng: random.Random) -> None:
+    """1,008 different recipes. A photo's name lists the arguments that drew it."""
+    meanings = [m for m in itertools.product(*DISH_MEANING.values()) if len(set(m)) == 4]
+    rng.shuffle(meanings)
+    (folder / "images").mkdir(parents=True)
+    rows = []
+    for number, (base, topping, sauce, cut) in enumerate(meanings):
+        split = "test" if number < 150 else "val" if number < 300 else "train"
+        shapes = rng.sample(list(itertools.product(*DISH_SHAPE.values())), 4 if split == "train" else 1)
+        names = ["-".join((base, topping, sauce, cut, *shape)) for shape in shapes]
+        for name in names:
+            draw_dish(*name.split("-")).save(folder / f"images/{name}.png")
+        row = {"id": f"dish{number}", "title": f"{base} stew with {topping} {cut} and {sauce} sauce".capitalize()}
+        ingredients = [f"2 cups {base} stew", f"100 g {topping} {cut}", f"1 tbsp {sauce} sauce"]
+        steps = [f"Simmer the {base}.", f"Cut the {topping} into {cut}.", f"Finish with {sauce} sauce."]
+        images = [f"images/{name}.png" for name in names]
+        rows.append(row | {"ingredients": ingredients, "instructions": steps, "images": images, "split": split})
+    data.write_lines(folder / "recipes.jsonl", map(json.dumps, rows))
+
+
+def draw_object(colour: str, figure: str, right: int, down: int) -> Image.Image:
+    """One 16 x 16 quarter of a scene."""
+    image = Image.new("RGB", (64, 64))
+    pen, x, y = ImageDraw.Draw(image), 8 + 4 * right, 8 + 4 * down
+    if figure == "triangle":
+        pen.polygon([(x, y + 47), (x + 47, y + 47), (x + 24, y)], COLOURS[colour][0])
+    else:
+        (pen.ellipse if figure == "circle" else pen.rectangle)((x, y, x + 47, y + 47), COLOURS[colour][0])
+    return image.reduce(4)
+
+
+def write_scenes(folder: Path, rng: random.Random, complete: bool = False) -> None:
+    """Captions leave objects out unless `complete`, and say "coloured" where only the picture tells which colour."""
+    (folder / "images").mkdir(parents=True)
+    for split, count in {"train": 3000, "val": 200, "test": 300}.items():
+        rows = []
+        for number in range(count):
+            objects = [(rng.choice(list(COLOURS)), figure) for figure in rng.sample(list(FIGURES), rng.randint(1, 3))]
+            image = Image.new("RGB", (32, 32))
+            for item, corner in zip(objects, rng.sample([(0, 0), (16, 0), (0, 16), (16, 16)], 3)):
+                image.paste(draw_object(*item, rng.randint(-1, 1), rng.randint(-1, 1)), corner)
+            image.save(folder / f"images/{split}{number}.png")
+            named = objects if complete else objects[: rng.randint(1, 2)]
+            vague = rng.randrange(len(named)) if rng.random() < 0.5 else None
+            english = " and ".join(f"a {'coloured' if i == vague else c} {f}" for i, (c, f) in enumerate(named))
+            german = " und ".join(f"ein {COLOURS[c][1]} {FIGURES[f]}" for c, f in named)
+            rows.append((f"A{english[1:]}.", f"E{german[1:]}.", f"{split}{number}.png"))
+        for ending, lines in zip(("en", "de", "images"), zip(*rows)):
+            data.write_lines(folder / f"{split}.{ending}", lines)
+
+
+DEMOS = {
+    "dishes": write_dishes,
+    "scenes": write_scenes,
+    "scenes-complete": functools.partial(write_scenes, complete=True),
+}
+
+
+def demo_set(name: str, root: Path | None = None) -> Path:
+    """The folder of a demo set, drawn on first use."""
+    folder = (root or data.cache_folder() / "demo-1") / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.parent / ".lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        if not folder.exists():
+            DEMOS[name](Path(scratch, name), random.Random(name))  # type: ignore[operator]
+            Path(scratch, name).rename(folder)
+    data.note(f"The drawn demo set '{name}' is in {folder}")
+    return folder
+
 
 # ----------------------------------------------------- Retrieval -----------------------------------------------------
 
@@ -64,9 +266,7 @@ def retrieval_scores(photos: Tensor, recipes: Tensor, pool: int = 1000, seed: in
     if len(photos) > 1 and min(F.normalize(x.float()).var(0).sum() for x in (photos, recipes)) < 1e-4:
         data.note("The embeddings have collapsed: nearly all point the same way")
     rng, pool = np.random.default_rng(seed), min(pool, len(photos))
-    pools: list[Any] = (
-        [rng.choice(len(photos), pool, replace=False) for _ in range(10)] if pool < len(photos) else [...]
-    )
+    pools: list[Any] = [...] if pool == len(photos) else [rng.choice(len(photos), pool, False) for _ in range(10)]
     found = np.stack([ranks(photos[p], recipes[p]).cpu() for p in pools], 1)  # (2, pools, pairs)
     return [
         {"direction": name, "pool": pool, "MedR": float(np.median(r, 1).mean())}
@@ -91,11 +291,29 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
     return float((a.mean(0) - b.mean(0)).square().sum() + spread)
 
 
-def fid_features(encoder: data.Encoder, images: Sequence[Image.Image | Path]) -> Tensor:
+def fid_features(encoder: Encoder, images: Sequence[Image.Image | Path]) -> Tensor:
     parts = data.progress(data.batched(images, 16), "FID")
-    return torch.cat(
-        [encoder.patches([data.read_photo(x) if isinstance(x, Path) else x for x in p]).float().mean(1) for p in parts]
-    )
+    opened = ([data.read_photo(x) if isinstance(x, Path) else x for x in part] for part in parts)
+    return torch.cat([encoder.patches(part).float().mean(1) for part in opened])
+
+
+def generation_scores(draw: Any, stages: int, V: Tensor, R: Tensor, photos: list[Path], model: str) -> list[data.Row]:
+    """Up to 1,000 meanings, each drawn in another photo's shape by `draw(meanings, photos, stage)`.
+
+    FID compares them with the real photos' central squares, reduced to the same size.
+    """
+    photos, rows, real = photos[:1000], [], None
+    shapes, extractor = photos[1:] + photos[:1], Encoder(model) if model and len(photos) > 1 else None
+    for stage, (source, meanings) in itertools.product(range(1, stages + 1), {"photo": V, "recipe": R}.items()):
+        images = draw(meanings[: len(photos)], shapes, stage)
+        rows.append({"stage": stage, "meaning from": source, "images": len(images)})
+        if extractor and real is None:
+            real = fid_features(extractor, data.to_images(data.read_pixels(photos, images[0].width)))
+        if extractor and real is not None:
+            rows[-1] |= {"FID": frechet_distance(real, fid_features(extractor, images)), "by": model}
+        if all(map(is_dish, photos)):
+            rows[-1] |= swap_scores(images, photos, shapes)
+    return rows
 
 
 def clip_score(caption: Tensor, image: Tensor) -> Tensor:
@@ -103,7 +321,7 @@ def clip_score(caption: Tensor, image: Tensor) -> Tensor:
     return 2.5 * F.cosine_similarity(caption, image).clamp_min(0)
 
 
-def mean_clip_score(encoder: data.Encoder, captions: Sequence[str], photos: Sequence[Path]) -> float:
+def mean_clip_score(encoder: Encoder, captions: Sequence[str], photos: Sequence[Path]) -> float:
     """As Hessel et al. 2021 define it, with their prefix, times 100."""
     if not encoder.two_towers:
         raise data.InputError(f"{encoder.name} is not a CLIP-like model: it does not read both text and images")
@@ -121,7 +339,7 @@ def clip_table(
     if not (model and systems):
         return {}
     try:
-        encoder = data.Encoder(model, torch.float32)
+        encoder = Encoder(model, torch.float32)
     except data.InputError as error:
         return {"CLIPScore": f"not computed: {error} to --clip"}
     rows: list[data.Row] = [{"images": name} for name in systems]
@@ -137,7 +355,7 @@ def nearest(image: Image.Image, candidates: Sequence[Image.Image]) -> int:
 
 
 def is_dish(photo: Path) -> bool:
-    choices, values = [*data.DISH_MEANING.values(), *data.DISH_SHAPE.values()], photo.stem.split("-")
+    choices, values = [*DISH_MEANING.values(), *DISH_SHAPE.values()], photo.stem.split("-")
     return len(values) == len(choices) and all(value in allowed for value, allowed in zip(values, choices))
 
 
@@ -146,31 +364,31 @@ def swap_scores(swaps: Sequence[Image.Image], meanings: Sequence[Path], shapes: 
 
     An attribute is right if, of the true dish drawn with each of its possible values, the true value is nearest.
     """
-    choices, cut = [*data.DISH_MEANING.values(), *data.DISH_SHAPE.values()], len(data.DISH_MEANING)
+    choices, cut = [*DISH_MEANING.values(), *DISH_SHAPE.values()], len(DISH_MEANING)
     right = np.zeros((len(swaps), len(choices)), bool)
     for row, (swap, meaning, shape) in enumerate(zip(swaps, meanings, shapes)):
         truth = meaning.stem.split("-")[:cut] + shape.stem.split("-")[cut:]
         for i, values in enumerate(choices):
-            drawn = [data.draw_dish(*truth[:i], value, *truth[i + 1 :]).resize(swap.size) for value in values]
+            drawn = [draw_dish(*truth[:i], value, *truth[i + 1 :]).resize(swap.size) for value in values]
             right[row, i] = values[nearest(swap, drawn)] == truth[i]
     kept = {"meaning kept": right[:, :cut], "shape kept": right[:, cut:], "both": right}
     return {name: float(100 * columns.all(1).mean()) for name, columns in kept.items()}
 
 
 def is_scene(caption: str) -> bool:
-    return bool(re.fullmatch(rf"(a \w+ ({'|'.join(data.FIGURES)})( and | ?\.))+", caption))
+    return bool(re.fullmatch(rf"(a \w+ ({'|'.join(FIGURES)})( and | ?\.))+", caption))
 
 
 def scene_scores(captions: Sequence[str], images: Sequence[Path]) -> data.Row:
-    """On the demo scenes: the share of images with every named object, with no other, and both. Read from the pixels."""
-    objects = list(itertools.product(data.COLOURS, data.FIGURES, (-1, 0, 1), (-1, 0, 1)))
-    drawn = [data.draw_object(*item) for item in objects] + [Image.new("RGB", (16, 16))]
+    """On the demo scenes, read from the pixels: the share of images with each named object, with no other, and both."""
+    objects = list(itertools.product(COLOURS, FIGURES, (-1, 0, 1), (-1, 0, 1)))
+    drawn = [draw_object(*item) for item in objects] + [Image.new("RGB", (16, 16))]
     right = []
     for caption, path in zip(captions, images):
         image = data.read_photo(path).resize((32, 32))
         matches = [nearest(image.crop((x, y, x + 16, y + 16)), drawn) for x in (0, 16) for y in (0, 16)]
         found = [objects[i][:2] for i in matches if i < len(objects)]
-        named = re.findall(rf"(\w+) ({'|'.join(data.FIGURES)})", caption)
+        named = re.findall(rf"(\w+) ({'|'.join(FIGURES)})", caption)
         shown = sum(any(f == figure and colour in (c, VAGUE) for c, f in found) for colour, figure in named)
         right.append((shown == len(named), shown == len(found), shown == len(named) == len(found)))
     return dict(zip(("named objects present", "others gone", "both"), (100 * np.mean(right, 0)).tolist()))
@@ -205,7 +423,7 @@ def mask_colours(line: str, language: str) -> str:
 def colour_accuracy(
     sources: Sequence[str], references: Sequence[str], outputs: dict[str, list[str]], src: str, tgt: str
 ) -> data.Row:
-    """The probe of Caglayan et al. 2019: of the reference's colours that the source hides, how many does each output have?
+    """The probe of Caglayan et al. 2019: how many of the colours that the source hides does each output get right?
 
     With two outputs, the last column is the first's gain. Intervals are 95%, from resampling sentences.
     """
@@ -218,16 +436,14 @@ def colour_accuracy(
         if MASK in source or VAGUE in source:
             visible = colours(source, src)
             hidden = colours(reference, tgt) - visible
-            counts[i] = (
-                hidden.total(),
-                *(((colours(lines[i], tgt) - visible) & hidden).total() for lines in outputs.values()),
-            )
+            right = [((colours(lines[i], tgt) - visible) & hidden).total() for lines in outputs.values()]
+            counts[i] = hidden.total(), *right
     counts = counts[counts[:, 0] > 0]
     row: data.Row = {"hidden": int(counts[:, 0].sum())}
     if len(counts):
-        columns = dict(zip(outputs, counts[:, 1:].T)) | (
-            {"gain": counts[:, 1] - counts[:, 2]} if len(outputs) == 2 else {}
-        )
+        columns = dict(zip(outputs, counts[:, 1:].T))
+        if len(outputs) == 2:
+            columns["gain"] = counts[:, 1] - counts[:, 2]
         draws = np.random.default_rng(0).integers(len(counts), size=(1000, len(counts)))
         for name, right in columns.items():
             low, high = np.percentile(100 * right[draws].sum(1) / counts[draws, 0].sum(1), [2.5, 97.5])
@@ -236,7 +452,7 @@ def colour_accuracy(
 
 
 def compare_systems(systems: dict[str, list[Path]]) -> data.Row:
-    """Every seed; then for each system the mean, the spread, and the seed that is best on validation, as the paper selects.
+    """Every seed; then each system's mean, spread and best seed on validation, as the paper selects.
 
     p is from a paired bootstrap (1,000 resamples) of that seed against the first system's.
     """
@@ -254,11 +470,8 @@ def compare_systems(systems: dict[str, list[Path]]) -> data.Row:
             output, references = data.read_lines(runs[best] / reference.name), data.read_lines(reference)
             values = [score[split] for score in scores]
             row = {"system": name, "split": split, "mean": float(np.mean(values))}
-            row |= {
-                "spread": float(np.std(values, ddof=1)) if len(values) > 1 else None,
-                "best on val": values[best],
-                "p": None,
-            }
+            spread = float(np.std(values, ddof=1)) if len(values) > 1 else None
+            row |= {"spread": spread, "best on val": values[best], "p": None}
             baseline, expected = first.setdefault(split, (output, references))
             if references != expected:
                 raise data.InputError(f"{runs[best]} was scored on other {split} sentences than the first system")
@@ -280,9 +493,7 @@ def figure(path: Path, rows: int, columns: int, cell: tuple[float, float]) -> It
     import matplotlib.font_manager
 
     installed = {font.name for font in matplotlib.font_manager.fontManager.ttflist}
-    wide = sorted(
-        name for name in installed if re.search("CJK|Unicode|YaHei|Malgun|Nirmala|Noto Sans (Deva|Thai)", name)
-    )
+    wide = sorted(x for x in installed if re.search("CJK|Unicode|YaHei|Malgun|Nirmala|Noto Sans (Deva|Thai)", x))
     style: Any = {"text.parse_math": False, "font.size": 7, "axes.titlesize": 7, "font.family": ["DejaVu Sans", *wide]}
     with matplotlib.rc_context(style), warnings.catch_warnings(), data.writing(path) as partial:
         warnings.filterwarnings("ignore", "Glyph")
@@ -293,9 +504,8 @@ def figure(path: Path, rows: int, columns: int, cell: tuple[float, float]) -> It
 
 def draw_curves(history: Sequence[data.Row], path: Path) -> None:
     """A panel for each logged value of each stage."""
-    names = dict.fromkeys(
-        (r["stage"], k) for r in history for k in r if k not in ("stage", "epoch", "seconds", "updates")
-    )
+    counters = ("stage", "epoch", "seconds", "updates")
+    names = dict.fromkeys((row["stage"], name) for row in history for name in row if name not in counters)
     with figure(path, (len(names) + 3) // 4, min(4, len(names)), (2.6, 1.8)) as axes:
         for axis, (stage, name) in zip(axes.flat, names):
             axis.plot(*zip(*[(row["epoch"], row[name]) for row in history if row["stage"] == stage]), marker=".")
@@ -349,16 +559,10 @@ def attention_sheet(photos: Sequence[Any], words: Sequence[list[str]], maps: Seq
     for photo, sentence, weights in zip(photos, words, maps):
         side, image = int(weights.shape[1] ** 0.5), data.square(data.read_photo(photo), 128)
         grids = weights[:, -(side**2) :].view(-1, side, side)  # class and register tokens come first
-        lights = [
-            Image.fromarray((40 + 215 * g / g.max().clamp_min(1e-9)).byte().numpy()).resize(image.size)
-            for g in grids[:9]
-        ]
-        rows.append(
-            [
-                (image, ""),
-                *((Image.composite(image, Image.new("RGB", image.size), x), w) for x, w in zip(lights, sentence)),
-            ]
-        )
+        levels = 40 + 215 * grids[:9] / grids[:9].amax((1, 2), keepdim=True).clamp_min(1e-9)
+        lights = [Image.fromarray(level).resize(image.size) for level in levels.byte().numpy()]
+        lit = [Image.composite(image, Image.new("RGB", image.size), light) for light in lights]
+        rows.append([(image, ""), *zip(lit, sentence)])
     draw_sheet(rows, path)
 
 
@@ -376,7 +580,7 @@ def retrieval(photos: Path, recipes: Path, /, pool: int = 1000, seed: int = 0) -
 
 def fid(first: Path, second: Path, /, model: str = INCEPTION) -> data.Row:
     """FID between two folders of images, each resized by the model's own preprocessing."""
-    folders, encoder = [data.photos_under(folder) for folder in (first, second)], data.Encoder(model)
+    folders, encoder = [data.photos_under(folder) for folder in (first, second)], Encoder(model)
     features = [fid_features(encoder, paths) if paths else torch.empty(0) for paths in folders]
     return {"FID": frechet_distance(*features), "images": [len(paths) for paths in folders], "model": model}
 
@@ -415,7 +619,7 @@ def clipscore(
     text = data.Sentences(lines, lines, listed[0] if listed else [], captions)
     (photos,) = data.find_photos({split if (images / split).is_dir() else ".": text}, images).values()
     pairs = [(data.detokenise(x, src) if ".tok." in captions.name else x, p) for x, p in zip(lines, photos) if p and x]
-    score = mean_clip_score(data.Encoder(model, torch.float32), [x for x, _ in pairs], [p for _, p in pairs])
+    score = mean_clip_score(Encoder(model, torch.float32), [x for x, _ in pairs], [p for _, p in pairs])
     return {"CLIPScore": score, "pairs": len(pairs), "captions": len(lines), "model": model}
 
 

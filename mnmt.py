@@ -9,7 +9,8 @@ python mnmt.py experiment [--data PATH] --images original=DIR converted=DIR --se
 import functools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -28,6 +29,7 @@ else:
     from . import data, evaluate
 
 PAD, START, END, UNKNOWN = range(4)
+Photos = list[Path | None]  # for each sentence
 
 
 @dataclass(frozen=True)
@@ -69,19 +71,17 @@ class Config:
     length_penalty: float = 0.8  # a hypothesis scores log p / length ** this
 
     def __post_init__(self) -> None:
-        data.require(
-            self,
-            "layers width feed_forward heads lr warmup batch_tokens epochs average beam",
-            "dropout image_dropout smoothing",
-        )
+        positive = "layers width feed_forward heads lr warmup batch_tokens epochs average beam"
+        data.require(self, positive, "dropout image_dropout smoothing")
         if self.width % (2 * self.heads) or self.src == self.tgt:
             raise data.InputError("--width must be a multiple of twice --heads, and --src must differ from --tgt")
 
 
 PAPER = Config()
 QUICK = replace(
-    PAPER, preset="quick", pre_norm=True, encoder="facebook/dinov2-small", dropout=0.15, both_ways=0.5, weight_decay=0.1, optimiser="muon", lr=7e-3,
-    warmup=150, decay="linear", batch_tokens=4096, epochs=24, updates=0, patience=0, average=5,
+    PAPER, preset="quick", pre_norm=True, encoder="facebook/dinov2-small", dropout=0.15, both_ways=0.5,
+    optimiser="muon", lr=7e-3, warmup=150, decay="linear", weight_decay=0.1, batch_tokens=4096, epochs=24, updates=0,
+    patience=0, average=5,
 )  # fmt: skip
 DEMO = replace(
     QUICK, preset="demo", layers=2, width=64, feed_forward=128, encoder="pixels", both_ways=0.0, dropout=0.1, warmup=30,
@@ -180,14 +180,12 @@ class Model(nn.Module):
         nn.init.normal_(self.embedding.weight, std=width**-0.5)
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear):
-                nn.init.xavier_uniform_(
-                    module.weight, gain=0.5**0.5 if name.endswith(".q") else 0.75**0.5 if name.endswith(".kv") else 1
-                )
+                gain = {"q": 0.5, "kv": 0.75}.get(name.rpartition(".")[2], 1) ** 0.5  # as fairseq starts attention
+                nn.init.xavier_uniform_(module.weight, gain)
 
     def embed(self, tokens: Tensor, first: int = 0) -> Tensor:
-        x = self.embedding(tokens) * self.cfg.width**0.5 + positions(
-            first, tokens.shape[1], self.cfg.width, tokens.device
-        )
+        width = self.cfg.width
+        x = self.embedding(tokens) * width**0.5 + positions(first, tokens.shape[1], width, tokens.device)
         return dropout(x, self.cfg.dropout, self.training)  # (batch, words, width)
 
     def encode_text(self, source: Tensor) -> Tensor:
@@ -228,10 +226,8 @@ class Model(nn.Module):
         text = self.encode_text(source)
         if parts := [(rows, self.selective_attention(text[rows], patches)[0]) for rows, patches in photos]:
             rows, attended = map(torch.cat, zip(*parts))
-            seeing = text[rows]
-            text = text.index_copy(
-                0, rows, self.gated_fusion(seeing, attended, self.gate(seeing, attended)).to(text.dtype)
-            )
+            fused = self.gated_fusion(text[rows], attended, self.gate(text[rows], attended))
+            text = text.index_copy(0, rows, fused.to(text.dtype))
         return text
 
     def source_memory(self, encoded: Tensor) -> list[Tensor]:
@@ -300,12 +296,38 @@ def backward(model: Model, source: Tensor, target: Tensor, photos: Iterable[tupl
     return loss / words
 
 
+def replayed(step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A small model keeps a GPU waiting for Python, so record its kernels once for each input shape and replay them."""
+    if data.DEVICE.type != "cuda":
+        return step
+    graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def replay(*inputs: Tensor) -> Tensor:
+        shapes = tuple(x.shape for x in inputs)
+        if shapes not in graphs:
+            graph, slots = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step(*slots)  # libraries choose their kernels on a first, ordinary call
+                graph.capture_begin(pool)
+                graphs[shapes] = graph, slots, step(*slots)
+                graph.capture_end()
+            torch.cuda.current_stream().wait_stream(stream)
+        graph, slots, output = graphs[shapes]
+        for slot, x in zip(slots, inputs):
+            slot.copy_(x)
+        graph.replay()
+        return output.clone()
+
+    return replay
+
+
 def learning_rate(cfg: Config, update: int, done: float) -> float:
     """At update 1, 2, ..., when the share `done` of the epochs has passed."""
     rising = 1e-7 + (cfg.lr - 1e-7) * update / cfg.warmup
-    return min(
-        rising, cfg.lr * (math.sqrt(cfg.warmup / update) if cfg.decay == "inverse_sqrt" else min(1, (1 - done) / 0.6))
-    )
+    falling = math.sqrt(cfg.warmup / update) if cfg.decay == "inverse_sqrt" else min(1, (1 - done) / 0.6)
+    return min(rising, cfg.lr * falling)
 
 
 def orthogonalise(x: Tensor) -> Tensor:
@@ -323,9 +345,8 @@ class Muon(torch.optim.Optimizer):
     """Nesterov momentum with orthogonal updates (Jordan et al. 2024). Unlike torch's, it does equal shapes at once."""
 
     def __init__(self, matrices: list[nn.Parameter], weight_decay: float) -> None:
-        groups = [
-            {"params": [p for p in matrices if p.shape == shape]} for shape in sorted({p.shape for p in matrices})
-        ]
+        shapes = sorted({p.shape for p in matrices})
+        groups = [{"params": [p for p in matrices if p.shape == shape]} for shape in shapes]
         super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay})
 
     @torch.no_grad()
@@ -334,9 +355,8 @@ class Muon(torch.optim.Optimizer):
             matrices, lr = group["params"], group["lr"]
             gradient = torch.stack([p.grad for p in matrices])
             momentum = self.state[matrices[0]].setdefault("momentum", torch.zeros_like(gradient)).lerp_(gradient, 0.05)
-            update = (
-                orthogonalise(gradient.lerp(momentum, 0.95)).contiguous() * 0.2 * max(gradient.shape[1:]) ** 0.5
-            )  # Adam's size
+            size = 0.2 * max(gradient.shape[1:]) ** 0.5  # that of an Adam update, so that one learning rate serves both
+            update = size * orthogonalise(gradient.lerp(momentum, 0.95)).contiguous()
             torch._foreach_mul_(matrices, 1 - lr * group["weight_decay"])
             torch._foreach_add_(matrices, update.unbind(), alpha=-lr)
 
@@ -396,24 +416,28 @@ def pad(sentences: list[list[int]]) -> Tensor:
     return data.to_device(torch.from_numpy(np.array([ids + [PAD] * (longest - len(ids)) for ids in sentences])))
 
 
+def backward_on(model: Model) -> Callable[[Corpus, list[int]], Tensor]:
+    """`backward` for some lines of a corpus. Batches with photos vary too much in shape to be replayed."""
+    text_only = replayed(functools.partial(backward, model))
+
+    def run(corpus: Corpus, lines: list[int]) -> Tensor:
+        if corpus.patches is None:
+            return text_only(*corpus.tensors(lines))
+        return backward(model, *corpus.tensors(lines), corpus.photos(lines, data.fast_dtype()))
+
+    return run
+
+
 @torch.no_grad()
 def validation_loss(model: Model, corpus: Corpus) -> float:
     """The smoothed cross-entropy of a word."""
     model.eval()
-    losses = []
+    losses, criterion = [], nn.CrossEntropyLoss(ignore_index=PAD, reduction="sum", label_smoothing=model.cfg.smoothing)
     for lines in corpus.batches(2048):
         source, target = corpus.tensors(lines)
         with data.autocast():
             logits = model(source, target, corpus.photos(lines, data.fast_dtype())) @ model.embedding.weight.T
-            losses.append(
-                F.cross_entropy(
-                    logits.flatten(0, 1),
-                    target.flatten(),
-                    ignore_index=PAD,
-                    reduction="sum",
-                    label_smoothing=model.cfg.smoothing,
-                )
-            )
+            losses.append(criterion(logits.flatten(0, 1), target.flatten()))
     return float(torch.stack(losses).sum()) / sum(map(len, corpus.target))
 
 
@@ -422,7 +446,7 @@ def fit(model: Model, training: Corpus, validation: Corpus, folder: Path) -> lis
     cfg, optimisers = model.cfg, make_optimisers(model)
     run = data.Checkpoint(folder, cfg.seed, model=model, **optimisers)
     recent = run.extra.setdefault("recent", [])
-    text_only_backward = data.replayed(functools.partial(backward, model))
+    backward_pass = backward_on(model)
     for epoch, order in run.epochs("translation", cfg.epochs):
         update = int(run.history[-1]["updates"]) if epoch else 0
         stale = epoch - 1 - np.argmin([row["val loss"] for row in run.history]) if epoch else 0
@@ -432,10 +456,7 @@ def fit(model: Model, training: Corpus, validation: Corpus, folder: Path) -> lis
         corpus = training.both_ways() if epoch < cfg.both_ways * cfg.epochs else training
         batches, losses = data.my_share(corpus.batches(cfg.batch_tokens // data.WORLD, order)), []
         for step, lines in enumerate(data.progress(batches, "batches")):
-            if corpus.patches is None:
-                losses.append(text_only_backward(*corpus.tensors(lines)))
-            else:
-                losses.append(backward(model, *corpus.tensors(lines), corpus.photos(lines, data.fast_dtype())))
+            losses.append(backward_pass(corpus, lines))
             data.average_gradients(model.parameters())
             update += 1
             for optimiser in optimisers.values():
@@ -443,11 +464,8 @@ def fit(model: Model, training: Corpus, validation: Corpus, folder: Path) -> lis
                     group["lr"] = learning_rate(cfg, update, (epoch + step / len(batches)) / cfg.epochs)
                 optimiser.step()
         recent[:] = [*recent, data.snapshot(model)][-cfg.average :]
-        run.log(
-            "translation",
-            epoch,
-            {"loss": torch.stack(losses).mean(), "val loss": validation_loss(model, validation), "updates": update},
-        )
+        row = {"loss": torch.stack(losses).mean(), "val loss": validation_loss(model, validation), "updates": update}
+        run.log("translation", epoch, row)
     model.load_state_dict({name: torch.stack([weights[name] for weights in recent]).mean(0) for name in recent[0]})
     return run.history
 
@@ -507,10 +525,27 @@ def learn_subwords(lines: list[str], merges: int) -> tokenizers.Tokenizer:
     subwords.pre_tokenizer, subwords.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
     special = ["<pad>", "<s>", "</s>", "<unk>"]
     size = len(special) + len(set("".join(lines)) | {" "}) + merges
-    subwords.train_from_iterator(
-        lines, tokenizers.trainers.BpeTrainer(vocab_size=size, special_tokens=special, show_progress=False)
-    )
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, special_tokens=special, show_progress=False)
+    subwords.train_from_iterator(lines, trainer)
     return subwords
+
+
+def complete_pairs(text: data.Sentences) -> list[int]:
+    """The lines to train on: those with both sides."""
+    sides = [(bool(source), bool(target)) for source, target in zip(text.source, text.target)]
+    halves = [f"{text.file}, line {i + 1}: one language is blank" for i, pair in enumerate(sides) if sum(pair) == 1]
+    data.leave_out(halves, len(halves), sum(map(any, sides)), text.file)
+    return [i for i, pair in enumerate(sides) if all(pair)]
+
+
+def usual_casing(path: Path | str, language: str) -> dict[str, str]:
+    """lowercase word -> how the training text usually writes it inside a sentence."""
+    file = data.text_files(Path(path))["train"][language]
+    raw = file.parent.parent / f"raw/train.{language}.gz"
+    lines = data.read_lines(raw if ".tok." in file.name and raw.exists() else file)
+    counts = Counter(word for line in lines for word in re.findall(r"\w+", line)[1:])
+    usual = {word.lower(): word for word, _ in reversed(counts.most_common())}
+    return {lower: word for lower, word in usual.items() if lower != word}
 
 
 def hide(cfg: Config, source: list[str]) -> list[str]:
@@ -533,8 +568,8 @@ class Translator:
     model: Model = None  # type: ignore[assignment]
 
     @functools.cached_property
-    def image_encoder(self) -> data.Encoder:
-        return data.Encoder(self.cfg.encoder)
+    def image_encoder(self) -> evaluate.Encoder:
+        return evaluate.Encoder(self.cfg.encoder)
 
     def patches(self, paths: Sequence[Path]) -> data.Features:
         pixels = self.cfg.encoder == "pixels"
@@ -587,9 +622,7 @@ class Translator:
             maps += [w[: len(corpus.source[i]) - 1].cpu() for i, w in zip(part, weights)]
         return gates, maps
 
-    def probe(
-        self, text: data.Sentences, photos: Sequence[Path | None], outputs: list[str], sheet: Path | None
-    ) -> data.Row:
+    def probe(self, text: data.Sentences, photos: Photos, outputs: list[str], sheet: Path | None) -> data.Row:
         """Does it look at the picture? Of the sentences with photos: the gate, and scores with the photos shuffled."""
         lines = [i for i, photo in enumerate(photos) if photo]
         source, target, own, photos = ([x[i] for i in lines] for x in (text.source, text.target, outputs, photos))
@@ -608,9 +641,7 @@ class Translator:
             return {}
         return evaluate.colour_accuracy(hide(self.cfg, source), target, outputs, self.cfg.src, self.cfg.tgt)
 
-    def score(
-        self, splits: dict[str, data.Sentences], photos: dict[str, list[Path | None]], out: Path | None
-    ) -> data.Row:
+    def score(self, splits: dict[str, data.Sentences], photos: dict[str, Photos], out: Path | None) -> data.Row:
         """Score every split but the training one."""
         scores, probes, signature = [], [], ""
         for split, text in splits.items():
@@ -619,14 +650,11 @@ class Translator:
             paths = photos.get(split, [])
             outputs = self.decode(self.corpus(text.source, text.target, paths))
             bleu, signature = evaluate.corpus_bleu(outputs, text.target)
-            scores.append(
-                {"split": split, "BLEU": bleu, "sentences": len(outputs), "with a photo": sum(map(bool, paths))}
-            )
-            scores[-1] |= self.colour_accuracy(text.source, text.target, {"right": outputs})
+            row = {"split": split, "BLEU": bleu, "sentences": len(outputs), "with a photo": sum(map(bool, paths))}
+            scores.append(row | self.colour_accuracy(text.source, text.target, {"right": outputs}))
             if any(paths):
-                probes.append(
-                    {"split": split} | self.probe(text, paths, outputs, out and out / f"attention-{split}.png")
-                )
+                sheet = out and out / f"attention-{split}.png"
+                probes.append({"split": split} | self.probe(text, paths, outputs, sheet))
             if out:
                 data.write_lines(out / f"{split}.{self.cfg.tgt}", outputs)
                 data.write_lines(out / f"references/{split}.{self.cfg.tgt}", text.target)
@@ -655,7 +683,7 @@ def load(run: Path | str) -> Translator:
 
 def read(cfg: Config) -> tuple[Config, dict[str, data.Sentences]]:
     if not cfg.data:
-        folder = data.demo_set("scenes")
+        folder = evaluate.demo_set("scenes")
         cfg = replace(cfg, data=str(folder), images=cfg.images or str(folder / "images"))
     splits = data.read_parallel(cfg.data, cfg.src, cfg.tgt)
     if not {"train", "val"} <= set(splits):
@@ -663,7 +691,7 @@ def read(cfg: Config) -> tuple[Config, dict[str, data.Sentences]]:
     return cfg, splits
 
 
-def train_system(cfg: Config, splits: dict[str, data.Sentences], photos: dict[str, list[Path | None]]) -> data.Row:
+def train_system(cfg: Config, splits: dict[str, data.Sentences], photos: dict[str, Photos]) -> data.Row:
     out = Path(cfg.out or f"runs/mnmt-{cfg.preset}-{cfg.src}-{cfg.tgt}{'-images' * bool(photos)}")
     if photos and not any(photos["train"]):
         raise data.InputError(f"{cfg.images}: holds no photo of a training sentence")
@@ -671,17 +699,16 @@ def train_system(cfg: Config, splits: dict[str, data.Sentences], photos: dict[st
     data.note(f"Multimodal. Sentences with a photo: {coverage}" if photos else "The text-only baseline: no --images")
     data.note_departures(cfg, PAPER)
     text, val = splits["train"], splits["val"]
-    lines = data.complete_pairs(text)
+    lines = complete_pairs(text)
     source, target = [text.source[i] for i in lines], [text.target[i] for i in lines]
     contents = {"text": data.digest([(s.source, s.target) for s in splits.values()])}
-    contents["photos"] = (
-        data.digest([p and data.file_digest(p) for paths in photos.values() for p in paths]) if photos else "none"
-    )
+    digests = [path and data.file_digest(path) for paths in photos.values() for path in paths]
+    contents["photos"] = data.digest(digests) if photos else "none"
     with data.claim(out, "config.json", asdict(cfg) | contents):
         if results := data.read_results(out):
             return results
         subwords = learn_subwords(hide(cfg, source) + target, cfg.merges)
-        translator = Translator(cfg, subwords, data.usual_casing(cfg.data, cfg.tgt))
+        translator = Translator(cfg, subwords, usual_casing(cfg.data, cfg.tgt))
         training = translator.corpus(source, target, [photos["train"][i] for i in lines] if photos else ())
         validation = translator.corpus(val.source, val.target, photos.get("val", ()))
         torch.manual_seed(cfg.seed)
@@ -715,14 +742,9 @@ class Experiment(Config):
 def experiment(cfg: Experiment) -> data.Row:
     """The paper's tables: the text-only system against one for each folder of images. Finished runs are reused."""
     folders = {name: folder for name, _, folder in (item.partition("=") for item in cfg.images)}
-    if (
-        len(folders) < len(cfg.images)
-        or not cfg.seeds
-        or not all(re.fullmatch(r"(?!text$)[\w-]+", n) and f for n, f in folders.items())
-    ):
-        raise data.InputError(
-            "give --seeds of at least 1, and --images as NAME=FOLDER with distinct names other than text"
-        )
+    well_named = all(re.fullmatch(r"(?!text$)[\w-]+", name) and folder for name, folder in folders.items())
+    if len(folders) < len(cfg.images) or not well_named or not cfg.seeds:
+        raise data.InputError("give --seeds above 0, and --images as NAME=FOLDER with distinct names other than text")
     base, splits = read(Config(**{name: getattr(cfg, name) for name in vars(PAPER) if name != "images"}))
     folders = ({} if cfg.data else {"original": base.images}) | folders
     found = {name: data.find_photos(splits, folder) for name, folder in folders.items()}
@@ -732,9 +754,8 @@ def experiment(cfg: Experiment) -> data.Row:
     runs = {name: [out / f"{name}-{seed}" for seed in seeds] for name in ("text", *folders)}
     for name in runs:  # a sentence has an image in every system or in none
         for seed, run in zip(seeds, runs[name]):
-            train_system(
-                replace(base, images=folders.get(name, ""), seed=seed, out=str(run)), splits, found.get(name, {})
-            )
+            system = replace(base, images=folders.get(name, ""), seed=seed, out=str(run))
+            train_system(system, splits, found.get(name, {}))
     clip = cfg.clip if cfg.data or cfg.clip != evaluate.CLIP else ""  # the demo downloads nothing unasked
     return data.first_only(lambda: evaluate.compare_systems(runs) | evaluate.clip_table(clip, splits, found, cfg.src))
 

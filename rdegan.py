@@ -80,21 +80,11 @@ class Config:
     fid_model: str = evaluate.INCEPTION  # the extractor for FID; "" skips FID
 
     def __post_init__(self) -> None:
-        data.require(
-            self, "width word_width size channels kernel epochs batch drawn lr gan_lr", "dropout drop_fields hubs"
-        )
-        if (
-            self.size % 16
-            or self.channels % 16
-            or self.width % 4
-            or self.kernel % 2 == 0
-            or min(self.batch, self.drawn) < 2
-        ):
-            raise data.InputError(
-                "--size and --channels must be multiples of 16, --width of 4, --kernel odd, batches over 1"
-            )
-        if not self.fields or not (self.draws or self.w_class or self.w_alignment or self.w_triplet):
-            raise data.InputError("training needs at least one field and one loss")
+        data.require(self, "width word_width size channels kernel epochs lr gan_lr", "dropout drop_fields hubs")
+        if self.size % 16 or self.channels % 4 or self.width % 4 or self.kernel % 2 == 0:
+            raise data.InputError("--size must be a multiple of 16, --channels and --width of 4, and --kernel odd")
+        if min(self.batch, self.drawn) < 2 or not self.fields or not (self.draws or self.w_class or self.w_triplet):
+            raise data.InputError("training needs batches of two or more, a field to read, and a loss")
 
     @property
     def draws(self) -> bool:
@@ -110,24 +100,28 @@ SIGLIP = "google/siglip-base-patch16-224"
 PAPER = Config()
 QUICK = replace(
     PAPER, preset="quick", cnn="small", photo_encoder=SIGLIP, text_encoder=SIGLIP, fields=FIELDS, width=768, size=64,
-    channels=64, kernel=3, map_channels=4, shape_colour="rim", w_reconstruction=0.02, w_pixel=0.08, softness=0.01, hubs=0.7, lr=3e-5, shape_noise=0.5, judge_meaning=True,
-    judge_swaps=True, epochs=24, map_epochs=12, batch=256, drawn=16, gan_lr=6e-4, slow_after=0.8, dropout=0.5,
-    drop_fields=0.15,
+    channels=64, kernel=3, map_channels=4, shape_noise=0.5, shape_colour="rim", w_reconstruction=0.02, w_pixel=0.08,
+    softness=0.01, judge_swaps=True, judge_meaning=True, epochs=24, map_epochs=12, batch=256, drawn=16, lr=3e-5,
+    gan_lr=6e-4, slow_after=0.8, dropout=0.5, drop_fields=0.15, hubs=0.7,
 )  # fmt: skip
 DEMO = replace(
     PAPER, preset="demo", cnn="small", width=64, word_width=32, size=32, channels=48, kernel=3, map_channels=4,
-    w_class=0.3, w_generation=0.002, w_disentangle=0.002, w_reconstruction=0.01, w_pixel=0.2, softness=0.1, shape_noise=1.0, judge_meaning=True, judge_swaps=True, epochs=40, map_epochs=30,
-    drawn=16, lr=3e-3, gan_lr=2e-3, slow_after=0.8, augment=False, fid_model="",
+    shape_noise=0.5, w_class=0.3, w_generation=0.002, w_disentangle=0.002, w_reconstruction=0.01, w_pixel=0.2,
+    softness=0.1, judge_swaps=True, judge_meaning=True, epochs=40, map_epochs=60, drawn=16, lr=3e-3, gan_lr=2e-3,
+    slow_after=0.8, augment=False, fid_model="",
 )  # fmt: skip
 PRESETS = {"quick": QUICK, "paper": PAPER, "demo": DEMO}
 
 # -------------------------------------------------- Meaning encoders --------------------------------------------------
 
 
+def mlp(*widths: int) -> nn.Sequential:
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.LeakyReLU(0.2))]
+    return nn.Sequential(*layers[:-1])
+
+
 def convolution(before: int, after: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(before, after, kernel, stride, kernel // 2), nn.GroupNorm(1, after), nn.ReLU(inplace=True)
-    )
+    return nn.Sequential(nn.Conv2d(before, after, kernel, stride, kernel // 2), nn.GroupNorm(1, after), nn.ReLU(True))
 
 
 class CNN(nn.Module):
@@ -139,15 +133,12 @@ class CNN(nn.Module):
         if self.pretrained:
             import transformers
 
-            resnet, stages = data.pretrained(transformers.ResNetModel, cfg.cnn), 2 if cut else 4
-            layers, self.channels = (
-                [resnet.embedder, *resnet.encoder.stages[:stages]],
-                resnet.config.hidden_sizes[stages - 1],
-            )
+            resnet, stages = evaluate.pretrained(transformers.ResNetModel, cfg.cnn), 2 if cut else 4
+            layers = [resnet.embedder, *resnet.encoder.stages[:stages]]
+            self.channels = resnet.config.hidden_sizes[stages - 1]
         else:
-            steps = [(3, c // 2, 2), (c // 2, c // 2, 1), (c // 2, c, 2), (c, 2 * c, 2), (2 * c, 2 * c, 1)][
-                : 3 if cut else 5
-            ]
+            steps = [(3, c // 2, 2), (c // 2, c // 2, 1), (c // 2, c, 2)]  # channels in, channels out, stride
+            steps += [] if cut else [(c, 2 * c, 2), (2 * c, 2 * c, 1)]
             layers, self.channels = [convolution(*step) for step in steps], steps[-1][1]
         self.layers = nn.Sequential(*layers)
         self.mean = nn.Buffer(2 * torch.tensor([0.485, 0.456, 0.406])[:, None, None] - 1)  # ImageNet's, for [-1, 1]
@@ -211,12 +202,10 @@ def joined(arrays: Sequence[np.ndarray]) -> Tensor:
 
 def last_state(lstm: nn.LSTM, items: Tensor, lengths: list[int]) -> Tensor:
     """Run an LSTM over sequences that lie end to end in `items`. (items, width) -> (sequences, directions * width)"""
-    packed = nn.utils.rnn.pack_sequence(list(torch.arange(len(items)).split(lengths)), enforce_sorted=False)
+    order = nn.utils.rnn.pack_sequence(list(torch.arange(len(items)).split(lengths)), enforce_sorted=False)
     with torch.autocast(items.device.type, enabled=False):
-        _, (state, _) = lstm(
-            nn.utils.rnn.PackedSequence(items.float()[data.to_device(packed.data)], packed.batch_sizes)
-        )
-    return torch.cat(list(state), 1)[data.to_device(packed.unsorted_indices)]  # type: ignore[arg-type]
+        _, (state, _) = lstm(nn.utils.rnn.PackedSequence(items.float()[data.to_device(order.data)], order.batch_sizes))
+    return torch.cat(list(state), 1)[data.to_device(order.unsorted_indices)]  # type: ignore[arg-type]
 
 
 class Corrected(nn.Module):
@@ -236,20 +225,17 @@ class Corrected(nn.Module):
 
 
 class FrozenRecipe(nn.Module):
-    """A frozen encoder reads the title and the ingredient names. The steps are too long for it, so they join a bag of words."""
+    """A frozen encoder reads the title and the ingredient names. A bag of words adds those, and the steps."""
 
     def __init__(self, cfg: Config, labels: "Labels", width: int) -> None:
         super().__init__()
         self.cfg, self.corrected = cfg, Corrected(cfg, 2, width)
-        self.bag = nn.EmbeddingBag.from_pretrained(
-            torch.zeros(len(labels.idf) + 1, cfg.width), freeze=False, mode="sum"
-        )
+        self.bag = nn.EmbeddingBag(len(labels.idf) + 1, cfg.width, mode="sum")
+        nn.init.zeros_(self.bag.weight)
 
     def forward(self, recipes: Sequence[Text]) -> Tensor:
-        features, fields = (
-            data.to_device(torch.stack([r.features for r in recipes])),
-            [ids for r in recipes for ids in r.ids],
-        )
+        features = data.to_device(torch.stack([r.features for r in recipes]))  # (batch, 2, feature width)
+        fields = [ids for r in recipes for ids in r.ids]
         starts = joined([np.cumsum([0, *map(len, fields)])[:-1]])
         weights = F.dropout(joined([r.weights for r in recipes]), self.cfg.dropout, self.training)
         words = self.bag(joined(fields), starts, weights).view(len(recipes), len(FIELDS), -1)  # (batch, fields, width)
@@ -267,12 +253,10 @@ class ShapeEncoder(nn.Module):
     def __init__(self, cfg: Config, kind: str) -> None:
         super().__init__()
         self.cfg, self.cnn = cfg, CNN(cfg, cut=True)
-        self.channels, c = cfg.map_channels or self.cnn.channels, cfg.channels // 4
+        self.channels, c, side = cfg.map_channels or self.cnn.channels, cfg.channels // 4, cfg.size // 8
         self.head = nn.Sequential()
         if kind == "vector":
-            self.head.extend(
-                [convolution(self.cnn.channels, c, 2), nn.Flatten(), nn.Linear(c * (cfg.size // 8) ** 2, cfg.width)]
-            )
+            self.head.extend([convolution(self.cnn.channels, c, 2), nn.Flatten(), nn.Linear(c * side**2, cfg.width)])
         elif cfg.map_channels:
             self.head.append(nn.Conv2d(self.cnn.channels, cfg.map_channels, 1))
 
@@ -317,23 +301,15 @@ class MapGenerator(nn.Module):
     def __init__(self, cfg: Config, inputs: int) -> None:
         super().__init__()
         c = cfg.channels
-        self.mlp = nn.Sequential(
-            nn.Linear(cfg.width, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 16 * c)
-        )
+        self.mlp = mlp(cfg.width, 4 * c, 4 * c, 16 * c)  # a scale and a shift for each of eight convolutions
         self.blocks = nn.ModuleList(nn.Conv2d(c, c, 3, padding=1, bias=False) for _ in range(8))
         self.start, self.up = nn.Conv2d(inputs, c, 3, padding=1), upsampler(cfg, 2)
-        self.initial = nn.Buffer(
-            torch.tensor([1.0, 0, 0, 0] * 4)[:, None]
-        )  # scales and shifts that make each block idle
+        self.idle = nn.Buffer(torch.tensor([1.0, 0, 0, 0] * 4)[:, None])  # those that make each block add nothing
 
     def forward(self, meaning: Tensor, shape: Tensor) -> Tensor:
         x = self.start(shape)  # (batch, channels, size / 4, size / 4)
-        styles = (
-            (self.mlp(meaning).view(len(x), 16, -1) + self.initial)
-            .to(x.dtype)
-            .view(len(x), 8, 2, -1, 1, 1)
-            .movedim(0, 2)
-        )
+        styles = (self.mlp(meaning).view(len(x), 16, -1) + self.idle).to(x.dtype)
+        styles = styles.view(len(x), 8, 2, -1, 1, 1).movedim(0, 2)  # (8, 2, batch, channels, 1, 1)
         for i in range(0, 8, 2):
             x = x + adain(self.blocks[i + 1](adain(self.blocks[i](x), *styles[i]).relu()), *styles[i + 1])
         return self.up(x)  # (batch, 3, size, size)
@@ -347,9 +323,7 @@ class Discriminator(nn.Module):
         widths = [3, cfg.channels // 2, cfg.channels, 2 * cfg.channels]
         self.scales, self.scores = nn.ModuleList(), nn.ModuleList()
         for _ in range(scales):
-            layers = [
-                [nn.Conv2d(a, b, 4, 2, 1), nn.LeakyReLU(0.2, inplace=True)] for a, b in itertools.pairwise(widths)
-            ]
+            layers = [[nn.Conv2d(a, b, 4, 2, 1), nn.LeakyReLU(0.2, True)] for a, b in itertools.pairwise(widths)]
             self.scales.append(nn.Sequential(*itertools.chain(*layers)))
             self.scores.append(nn.Conv2d(widths[-1], 1, 1))
         self.condition = nn.Linear(told, scales * widths[-1], bias=False) if told else None
@@ -374,40 +348,27 @@ class Painter(nn.Module):
             self.generator = MapGenerator(cfg, self.encoder.channels)
         else:
             self.generator = VectorGenerator(cfg, cfg.width * (2 if self.encoder else 1))
-        self.discriminator = (
-            Discriminator(cfg, 2, cfg.width * cfg.judge_meaning) if kind == "map" else Discriminator(cfg, 1, classes)
-        )
+        self.discriminator = Discriminator(cfg, *(2, cfg.width * cfg.judge_meaning) if kind == "map" else (1, classes))
 
     def shape(self, images: Tensor) -> Tensor:
         return self.encoder(images) if self.encoder else images.new_zeros(len(images), 0)
 
 
 class Model(nn.Module):
-    def __init__(
-        self, cfg: Config, labels: "Labels", photo_width: int = 0, text_width: int = 0, pairs: int = 0
-    ) -> None:
-        """The widths are those of frozen features, and `pairs` the size of the training split, where they matter."""
+    def __init__(self, cfg: Config, labels: "Labels", photo_dim: int = 0, text_dim: int = 0, pairs: int = 0) -> None:
+        """The dimensions are those of frozen features, and `pairs` is the size of the training split."""
         super().__init__()
         self.cfg, self.classes, width = cfg, len(labels.titles) + 1, cfg.width
-        self.photo_encoder = Corrected(cfg, 1, photo_width) if cfg.photo_encoder else photo_encoder(cfg)  # E_V^m
-        self.recipe_encoder = (
-            FrozenRecipe(cfg, labels, text_width) if cfg.text_encoder else RecipeLSTM(cfg, labels)
-        )  # E_R
+        self.photo_encoder = Corrected(cfg, 1, photo_dim) if cfg.photo_encoder else photo_encoder(cfg)  # E_V^m
+        self.recipe_encoder = FrozenRecipe(cfg, labels, text_dim) if cfg.text_encoder else RecipeLSTM(cfg, labels)
         self.shared = nn.Linear(width, width, bias=False)  # FC
         self.classifier = nn.Linear(width, self.classes + len(labels.ingredients))  # C
-        self.critic = nn.Sequential(  # D_M
-            nn.Linear(width, width // 2),
-            nn.LeakyReLU(0.2),
-            nn.Linear(width // 2, width // 4),
-            nn.LeakyReLU(0.2),
-            nn.Linear(width // 4, 1),
-        )
+        self.critic = mlp(width, width // 2, width // 4, 1)  # D_M
         kinds = [cfg.first_shape, "map"][: cfg.draws * (1 + bool(cfg.map_epochs))]
         self.painters: Any = nn.ModuleList(Painter(cfg, kind, self.classes) for kind in kinds)
         # Generated images are too many to pass through a large frozen encoder, so a small CNN learns to imitate it.
-        self.stand_in = (
-            photo_encoder(cfg)[:-1] if cfg.photo_encoder and (cfg.w_disentangle or cfg.w_reconstruction) else None
-        )
+        needed = cfg.photo_encoder and (cfg.w_disentangle or cfg.w_reconstruction)
+        self.stand_in = photo_encoder(cfg)[:-1] if needed else None
         self.known = nn.Buffer(torch.zeros(2, min(pairs, 8192) if cfg.hubs else 0, width))  # training V and R
         nn.init.eye_(self.shared.weight)
         nn.init.zeros_(self.classifier.weight)
@@ -427,9 +388,8 @@ class Model(nn.Module):
         if not self.cfg.hubs:
             return x
         others = F.normalize(self.known[int(of_photos)])
-        hub = self.cfg.hubs * torch.cat(
-            [(part @ others.T).topk(min(16, len(others))).values.mean(1) for part in x.split(1024)]
-        )
+        nearest = torch.cat([(part @ others.T).topk(min(16, len(others))).values for part in x.split(1024)])
+        hub = self.cfg.hubs * nearest.mean(1)
         own, other = [-hub, (1 - hub**2).sqrt()], [torch.ones_like(hub), torch.zeros_like(hub)]
         return torch.cat([x, torch.stack(own + other if of_photos else other + own, 1)], 1) / 3**0.5
 
@@ -444,25 +404,21 @@ class Model(nn.Module):
         return logits[:, : self.classes], logits[:, self.classes :]  # titles, ingredients
 
 
-# ----------------------------------------------- The losses: eqs. 1 to 7 -----------------------------------------------
+# --------------------------------------------- The losses: eqs. 1 to 7 -----------------------------------------------
 
 
 def class_loss(logits: tuple[Tensor, Tensor], title_class: Tensor, ingredients: Tensor) -> Tensor:
     """Eq. 1: an embedding must tell its title class and its ingredients. Class 0, the background, has weight 0."""
-    title = F.cross_entropy(
-        logits[0], title_class, ignore_index=0, reduction="sum"
-    ) / title_class.bool().sum().clamp_min(1)
-    return title + F.binary_cross_entropy_with_logits(
-        logits[1], ingredients, reduction="sum"
-    ) / ingredients.sum().clamp_min(len(ingredients))
+    title = F.cross_entropy(logits[0], title_class, ignore_index=0, reduction="sum")
+    present = F.binary_cross_entropy_with_logits(logits[1], ingredients, reduction="sum")
+    return title / title_class.bool().sum().clamp_min(1) + present / ingredients.sum().clamp_min(len(ingredients))
 
 
 def alignment_loss(critic: nn.Module, photos: Tensor, recipes: Tensor) -> tuple[Tensor, Tensor]:
     """Eq. 2, as WGAN-GP: the encoders close the gap that the critic opens. Returns their loss, then the critic's."""
     gap = critic(photos).float().mean() - critic(recipes).float().mean()
-    between = (
-        photos.float().lerp(recipes.float(), torch.rand(len(photos), 1, device=photos.device)).detach().requires_grad_()
-    )
+    share = torch.rand(len(photos), 1, device=photos.device)
+    between = (share * photos + (1 - share) * recipes).detach().requires_grad_()
     (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
     return gap, 10 * (slope.norm(dim=1) - 1).square().mean() - gap
 
@@ -483,14 +439,12 @@ def generation_loss(real: Tensor, generated: Tensor, least_squares: bool) -> tup
     return F.softplus(-generated).mean(), F.softplus(-real).mean() + F.softplus(generated).mean()
 
 
-def disentangle_loss(
-    model: Model, redrawn: Tensor, swapped: Tensor, title_class: Tensor, ingredients: Tensor
-) -> Tensor:
+def disentangle_loss(model: Model, redrawn: Tensor, swapped: Tensor, titles: Tensor, ingredients: Tensor) -> Tensor:
     """Eq. 5, from the features of G(V1, S1) and G(V1, S2): whatever its shape, an image has its meaning's class.
 
     Each pair is photo 1 of one swap and photo 2 of another, so the third term, G(V2, S1) -> l2, equals the second.
     """
-    own, other = (class_loss(model.classify(model.embed(x)), title_class, ingredients) for x in (redrawn, swapped))
+    own, other = (class_loss(model.classify(model.embed(x)), titles, ingredients) for x in (redrawn, swapped))
     return own + 2 * other
 
 
@@ -525,9 +479,8 @@ def all_losses(model: Model, batch: Batch, stage: int) -> tuple[dict[str, Tensor
         photos, recipes = model.photo_encoder(batch.photos), model.recipe_encoder(batch.recipes)  # (batch, width)
         V, R = model.embed(photos), model.embed(recipes)
     if stage == 1 and cfg.w_class:
-        losses["class"] = torch.stack(
-            [class_loss(model.classify(x), batch.title_class, batch.ingredients) for x in (V, R)]
-        ).sum()
+        of_photos, of_recipes = (class_loss(model.classify(x), batch.title_class, batch.ingredients) for x in (V, R))
+        losses["class"] = of_photos + of_recipes
     if stage == 1 and cfg.w_alignment:
         losses["alignment"], judging["critic"] = alignment_loss(model.critic, photos, recipes)
     if stage == 1 and cfg.w_triplet:
@@ -539,11 +492,9 @@ def all_losses(model: Model, batch: Batch, stage: int) -> tuple[dict[str, Tensor
     title_class, ingredients = batch.title_class[:n], batch.ingredients[:n]
     S = painter.shape(batch.pixels)
     S2 = S.roll(1, 0)  # each pair's neighbour lends its shape
-    kinds = 3 if cfg.w_disentangle or cfg.w_reconstruction else 2
+    kinds = 3 if cfg.w_disentangle or cfg.w_reconstruction else 2  # G(R, S), G(V, S), and the swap G(V1, S2)
     meanings, shapes = torch.cat([R[:n], V[:n], V[:n]][:kinds]), torch.cat([S, S, S2][:kinds])
-    images = painter.generator(
-        meanings, shapes + cfg.shape_noise * torch.randn_like(shapes)
-    )  # G(R,S), G(V,S), G(V1,S2)
+    images = painter.generator(meanings, shapes + cfg.shape_noise * torch.randn_like(shapes))
     if cfg.w_generation:
         judged = kinds if cfg.judge_swaps else 2
         told = F.normalize(R[:n].detach()) if painter.kind == "map" else F.one_hot(title_class, model.classes).float()
@@ -575,10 +526,8 @@ def make_optimisers(model: Model, stage: int) -> dict[str, torch.optim.Adam]:
     judges = [model.critic if stage == 1 else None, model.stand_in, *(painter.discriminator for painter in painters)]
 
     def adam(*groups: tuple[Sequence[nn.Module | None], float]) -> torch.optim.Adam:
-        listed = [
-            {"params": [p for m in nets if m for p in m.parameters()], "lr": lr, "full_lr": lr} for nets, lr in groups
-        ]
-        return torch.optim.Adam(listed, betas=(0.5, 0.999), fused=True)
+        listed = [{"params": nn.ModuleList(filter(None, nets)).parameters(), "full_lr": lr} for nets, lr in groups]
+        return torch.optim.Adam([group | {"lr": group["full_lr"]} for group in listed], betas=(0.5, 0.999), fused=True)
 
     return {"judges": adam((judges, cfg.gan_lr)), "learners": adam((meaning, cfg.lr), (others, cfg.gan_lr))}
 
@@ -591,9 +540,8 @@ def training_step(model: Model, batch: Batch, stage: int, optimisers: dict[str, 
     model.zero_grad()
     for side, goal in goals.items():
         if isinstance(goal, Tensor):
-            goal.backward(
-                inputs=[p for g in optimisers[side].param_groups for p in g["params"]], retain_graph=side == "judges"
-            )
+            weights = [p for group in optimisers[side].param_groups for p in group["params"]]
+            goal.backward(inputs=weights, retain_graph=side == "judges")
     data.average_gradients(model.parameters())
     for optimiser in optimisers.values():
         optimiser.step()
@@ -608,29 +556,23 @@ def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> l
     """Stage 1, keeping the epoch with the best validation recall; then stage 2 around those frozen encoders."""
     cfg = model.cfg
     sides = {stage: make_optimisers(model, stage) for stage in range(1, max(1, len(model.painters)) + 1)}
-    run = data.Checkpoint(
-        folder, cfg.seed, model=model, **{f"{k}{stage}": v for stage in sides for k, v in sides[stage].items()}
-    )
+    named = {f"{side} {stage}": optimiser for stage in sides for side, optimiser in sides[stage].items()}
+    run = data.Checkpoint(folder, cfg.seed, model=model, **named)
     for stage, optimisers in sides.items():
         epochs, size = (cfg.epochs, cfg.batch) if stage == 1 else (cfg.map_epochs, cfg.drawn)
         for epoch, order in run.epochs(f"stage {stage}", epochs):
             model.train(stage == 1)
             for group in (group for optimiser in optimisers.values() for group in optimiser.param_groups):
                 group["lr"] = group["full_lr"] * (0.1 if epoch >= cfg.slow_after * epochs else 1)
-            count = len(training.recipes)
-            batches = data.my_share(
-                torch.randperm(count, generator=order).tensor_split(min(count // 2, math.ceil(count / size)))
-            )
-            steps = [
-                training_step(model, training.batch(rows), stage, optimisers)
-                for rows in data.progress(batches, "batches")
-            ]
+            shuffled = torch.randperm(len(training.recipes), generator=order)
+            batches = shuffled.tensor_split(min(len(shuffled) // 2, math.ceil(len(shuffled) / size)))
+            mine = data.progress(data.my_share(batches), "batches")
+            steps = [training_step(model, training.batch(rows), stage, optimisers) for rows in mine]
             row: data.Row = {name: torch.stack([step[name] for step in steps]).mean() for name in steps[0]}
             if stage == 1:
                 data.share_buffers(model)
-                row["val R@1"] = np.mean(
-                    [way["R@1"] for way in evaluate.retrieval_scores(*validation.embed(model))[:2]]
-                )
+                photos, recipes, _ = evaluate.retrieval_scores(*validation.embed(model))
+                row["val R@1"] = (photos["R@1"] + recipes["R@1"]) / 2
                 if row["val R@1"] >= max((past["val R@1"] for past in run.history), default=0):
                     run.extra["best"] = data.snapshot(model)
                 if epoch == epochs - 1:
@@ -652,11 +594,7 @@ def title_bigrams(recipe: data.Recipe) -> set[str]:
 
 
 def field_texts(recipe: data.Recipe) -> dict[Field, str]:
-    return {
-        "title": recipe.title,
-        "ingredients": ", ".join(data.ingredient_names(recipe)),
-        "steps": " ".join(recipe.steps),
-    }
+    return dict(zip(FIELDS, (recipe.title, ", ".join(data.ingredient_names(recipe)), " ".join(recipe.steps))))
 
 
 class Labels(NamedTuple):
@@ -673,19 +611,13 @@ def derive_labels(recipes: Sequence[data.Recipe]) -> Labels:
 
     def frequent(sets: Iterable[Iterable[str]], least: int, most: int) -> dict[str, int]:
         counts = Counter(item for items in sets for item in sorted(set(items)))
-        return {
-            item: count for item, count in counts.most_common(most) if count >= min(least, 2 + len(recipes) // 1000)
-        }
+        return {item: n for item, n in counts.most_common(most) if n >= min(least, 2 + len(recipes) // 1000)}
 
-    titles, ingredients = (
-        frequent(map(title_bigrams, recipes), 21, 1047),
-        frequent(map(data.ingredient_names, recipes), 4, 4102),
-    )
+    titles = frequent(map(title_bigrams, recipes), 21, 1047)
+    ingredients = frequent(map(data.ingredient_names, recipes), 4, 4102)
     words = frequent((data.words(" ".join(field_texts(r).values())) for r in recipes), 4, 30_000)
-    numbered = [{item: number for number, item in enumerate(items, 1)} for items in (titles, ingredients, words)]
-    return Labels(
-        numbered[0], numbered[1], numbered[2], [math.log(1 + len(recipes) / count) for count in words.values()]
-    )
+    titles, ingredients, ids = ({x: i for i, x in enumerate(items, 1)} for items in (titles, ingredients, words))
+    return Labels(titles, ingredients, ids, [math.log(1 + len(recipes) / count) for count in words.values()])
 
 
 class Inputs:
@@ -693,7 +625,7 @@ class Inputs:
 
     def __init__(self, cfg: Config, labels: Labels) -> None:
         self.cfg, self.labels, self.idf = cfg, labels, np.array([0, *labels.idf], np.float32)
-        self.frozen = functools.cache(data.Encoder)
+        self.frozen = functools.cache(evaluate.Encoder)
 
     def photos(self, paths: Sequence[Path], cache: bool = True) -> Any:
         """Something to index with rows: frozen features, or pixels."""
@@ -710,15 +642,10 @@ class Inputs:
         if not self.cfg.text_encoder:
             return [Text(self.sequences(recipe), self.idf[:0], torch.empty(0)) for recipe in recipes]
         encoder = self.frozen(self.cfg.text_encoder)
-        texts = [
-            text.lower() if name in self.cfg.fields else "" for r in recipes for name, text in field_texts(r).items()
-        ]
+        texts = [x.lower() if name in self.cfg.fields else "" for r in recipes for name, x in field_texts(r).items()]
         short = [text for i, text in enumerate(texts) if FIELDS[i % 3] != "steps"]
-        features = (
-            data.cached(f"texts-{encoder.identity('texts')}", short, encoder.texts, 32)[:]
-            if cache
-            else encoder.texts(short)
-        )
+        name = f"texts-{encoder.identity('texts')}" if cache else ""
+        features = data.cached(name, short, encoder.texts, 32)[:] if cache else encoder.texts(short)
         features = (features.cpu() * torch.tensor(list(map(bool, short)))[:, None]).split(2)
         bags = data.batched([self.bag(text, BAG_WEIGHTS[i % 3]) for i, text in enumerate(texts)], 3)
         return [Text([ids for ids, _ in bag], np.concatenate([w for _, w in bag]), x) for bag, x in zip(bags, features)]
@@ -735,13 +662,9 @@ class Inputs:
     def sequences(self, recipe: data.Recipe) -> list[np.ndarray]:
         """The first 20 ingredients, then each step. A title, if it is read, counts as the first step."""
         fields = self.cfg.fields
-        names = [
-            self.labels.ingredients.get(name, 0)
-            for name in data.ingredient_names(recipe)[:20]
-            if "ingredients" in fields
-        ]
+        names = data.ingredient_names(recipe)[:20] if "ingredients" in fields else []
         steps = [recipe.title] * ("title" in fields) + recipe.steps * ("steps" in fields)
-        return [np.array(names or [0]), *map(self.word_ids, steps or [""])]
+        return [np.array([self.labels.ingredients.get(n, 0) for n in names] or [0]), *map(self.word_ids, steps or [""])]
 
 
 class Pairs:
@@ -761,10 +684,8 @@ class Pairs:
         cfg, chosen = self.cfg, (self.firsts[rows] + (torch.rand(len(rows)) * self.counts[rows]).long()).numpy()
         vary = augment if cfg.augment else Tensor.float
         if cfg.photo_encoder:
-            photos, pixels = (
-                self.photos[chosen],
-                vary(self.pixels[chosen[: cfg.drawn]]) if self.pixels else torch.empty(0),
-            )
+            photos = self.photos[chosen]
+            pixels = vary(self.pixels[chosen[: cfg.drawn]]) if self.pixels else torch.empty(0)
         else:
             photos = vary(self.photos[chosen])
             pixels = photos[: cfg.drawn]
@@ -781,10 +702,8 @@ class Pairs:
         if isinstance(model.photo_encoder, Corrected):
             model.photo_encoder.mean.copy_(self.photos[:20_000].float().mean(0))
         if isinstance(model.recipe_encoder, FrozenRecipe):
-            features = torch.stack([text.features for text in self.texts[:20_000]]).float()
-            model.recipe_encoder.corrected.mean.copy_(
-                features.sum(0) / features.any(2, keepdim=True).sum(0).clamp_min(1)
-            )
+            x = torch.stack([text.features for text in self.texts[:20_000]]).float()
+            model.recipe_encoder.corrected.mean.copy_(x.sum(0) / x.any(2, keepdim=True).sum(0).clamp_min(1))
 
     def remember(self, model: Model) -> None:
         """Keep training embeddings in the model, to tell hubs by."""
@@ -813,84 +732,61 @@ def embed(model: Model, encoder: nn.Module, items: Any) -> Tensor:
 # --------------------------------------------------- A trained run ---------------------------------------------------
 
 
-class Collection(NamedTuple):
-    """What a search looks through, embedded once."""
-
-    vectors: dict[str, Tensor]  # of the "recipes" and of the "photos"
-    entries: dict[str, list[data.Row]]  # what to print for each
-
-
 class RDEGAN:
     """A model with its labels. `load(run)` gives one."""
 
     def __init__(self, model: Model, inputs: Inputs, folder: Path) -> None:
         self.model, self.inputs, self.folder = model.to(data.DEVICE, memory_format=torch.channels_last), inputs, folder
-        self.collection = functools.cache(self.read_collection)
+        self.collection, self.fingerprint = functools.cache(self.read_collection), evaluate.weights_digest(model)
+
+    def embed_photos(self, paths: Sequence[Path], cache: bool = True) -> Tensor:
+        return embed(self.model, self.model.photo_encoder, self.inputs.photos(paths, cache))
+
+    def embed_recipes(self, recipes: Sequence[data.Recipe], cache: bool = True) -> Tensor:
+        return embed(self.model, self.model.recipe_encoder, self.inputs.recipes(recipes, cache))
 
     def meaning(self, photo: Path | str | None = None, recipe: data.Recipe | None = None, text: str = "") -> Tensor:
         """The embedding of a photo, a recipe or free text, (1, width)."""
         if [bool(photo), bool(recipe), bool(text.strip())].count(True) != 1:
             raise data.InputError("give exactly one of --photo, --recipe and --text")
         if photo:
-            return embed(self.model, self.model.photo_encoder, self.inputs.photos([Path(photo)], cache=False))
+            return self.embed_photos([Path(photo)], cache=False)
         recipe = recipe or data.Recipe(title=text)
         if not any(field_texts(recipe)[name] for name in self.model.cfg.fields):  # let the model read what there is
             text = " ".join(data.words(" ".join(field_texts(recipe).values())))
-            recipe = data.Recipe(
-                "", text, steps=[text], names=[n for n in self.inputs.labels.ingredients if f" {n} " in f" {text} "]
-            )
-        return embed(self.model, self.model.recipe_encoder, self.inputs.recipes([recipe], cache=False))
+            names = [name for name in self.inputs.labels.ingredients if f" {name} " in f" {text} "]
+            recipe = data.Recipe(title=text, steps=[text], names=names)
+        return self.embed_recipes([recipe], cache=False)
 
     def save_collection(self, recipes: Sequence[data.Recipe], path: Path) -> None:
         photos = [(recipe, photo) for recipe in recipes for photo in recipe.photos]
-        vectors = {"recipes": embed(self.model, self.model.recipe_encoder, self.inputs.recipes(recipes))}
+        vectors = {"recipes": self.model.searchable(self.embed_recipes(recipes), False).half()}
         if photos:
-            vectors["photos"] = embed(self.model, self.model.photo_encoder, self.inputs.photos([p for _, p in photos]))
+            vectors["photos"] = self.model.searchable(self.embed_photos([p for _, p in photos]), True).half()
         entries = {"recipes": [{"id": r.id, "title": r.title} for r in recipes]}
         entries["photos"] = [{"id": r.id, "title": r.title, "photo": str(p)} for r, p in photos]
-        data.save_tensors(
-            path,
-            {k: self.model.searchable(v, k == "photos").half() for k, v in vectors.items()},
-            kind="collection",
-            entries=entries,
-        )
+        data.save_tensors(path, vectors, kind="collection", entries=entries)
 
-    def read_collection(self, path: Path | str | None) -> Collection:
-        """The run's own recipes, or those at `path`."""
+    def read_collection(self, path: Path | str | None) -> tuple[dict[str, Tensor], dict[str, list[data.Row]]]:
+        """Vectors and descriptions of the "recipes" and "photos" to search: the run's own, or those at `path`."""
         file = self.folder / "collection.safetensors"
         if path:
             recipes = data.with_readable_photos(data.read_recipes(path))
-            name = data.digest(
-                data.weights_digest(self.model), data.recipes_digest(recipes), [r.photos for r in recipes]
-            )
+            name = data.digest(self.fingerprint, data.recipes_digest(recipes), [r.photos for r in recipes])
             if not (file := data.cache_folder() / f"collections/{name}.safetensors").exists():
                 self.save_collection(recipes, file)
         vectors, record = data.load_tensors(file, "collection")
-        return Collection({name: x.to(data.DEVICE).float() for name, x in vectors.items()}, record["entries"])
+        return {name: x.to(data.DEVICE).float() for name, x in vectors.items()}, record["entries"]
 
-    def search(
-        self,
-        photo: Path | str | None = None,
-        recipe: data.Recipe | None = None,
-        text: str = "",
-        among: Path | str | None = None,
-        top: int = 5,
-    ) -> list[data.Row]:
-        """The recipes nearest to a photo, or the photos nearest to a recipe or a text."""
-        query, collection, side = (
-            self.meaning(photo, recipe, text),
-            self.collection(among),
-            "recipes" if photo else "photos",
-        )
-        if side not in collection.vectors or top < 1:
+    def search(self, among: Path | str | None = None, top: int = 5, **query: Any) -> list[data.Row]:
+        """The recipes nearest to `photo=`, or the photos nearest to `recipe=` or `text=`."""
+        of_photo = bool(query.get("photo"))
+        vector = self.model.searchable(self.meaning(**query), of_photo)[0]
+        (vectors, entries), side = self.collection(among), "recipes" if of_photo else "photos"
+        if side not in vectors or top < 1:
             raise data.InputError("--top must be at least 1" if top < 1 else f"{among}: has no photos to search")
-        best = (collection.vectors[side] @ self.model.searchable(query, bool(photo))[0]).topk(
-            min(top, len(collection.entries[side]))
-        )
-        return [
-            {"score": score, **collection.entries[side][i]}
-            for score, i in zip(best.values.tolist(), best.indices.tolist())
-        ]
+        scores, found = (vectors[side] @ vector).topk(min(top, len(entries[side])))
+        return [{"score": score, **entries[side][i]} for score, i in zip(scores.tolist(), found.tolist())]
 
     @torch.no_grad()
     def draw(self, meanings: Tensor, shapes: Sequence[Path], stage: int = 0) -> list[Image.Image]:
@@ -900,54 +796,30 @@ class RDEGAN:
         painter, images = self.model.painters[stage - 1], []
         for part, paths in zip(meanings.split(32), data.batched(shapes, 32)):
             with data.autocast():
-                images += data.to_images(
-                    painter.generator(part, painter.shape(data.read_pixels(paths, self.model.cfg.photo_size)))
-                )
+                shape = painter.shape(data.read_pixels(paths, self.model.cfg.photo_size))
+                images += data.to_images(painter.generator(part, shape))
         return images
 
-    def generate(
-        self, shape: Path | str, photo: Path | str | None = None, recipe: data.Recipe | None = None, text: str = ""
-    ) -> Image.Image:
-        return self.draw(self.meaning(photo, recipe, text), [Path(shape)])[0]
-
-    def generation_scores(self, V: Tensor, R: Tensor, paths: list[Path]) -> list[data.Row]:
-        """Each of up to 1,000 meanings is drawn in the shape of another photo."""
-        cfg, paths, rows = self.model.cfg, paths[:1000], []
-        shapes, drawn_dishes = paths[1:] + paths[:1], all(map(evaluate.is_dish, paths))
-        extractor = data.Encoder(cfg.fid_model) if cfg.fid_model and len(paths) > 1 else None
-        real = extractor and evaluate.fid_features(extractor, data.to_images(data.read_pixels(paths, cfg.size)))
-        for stage, (source, meanings) in itertools.product(
-            range(len(self.model.painters)), {"photo": V, "recipe": R}.items()
-        ):
-            images = self.draw(meanings[: len(paths)], shapes, stage + 1)
-            rows.append({"stage": stage + 1, "meaning from": source, "images": len(images)})
-            if extractor and real is not None:
-                rows[-1] |= {
-                    "FID": evaluate.frechet_distance(real, evaluate.fid_features(extractor, images)),
-                    "by": cfg.fid_model,
-                }
-            if drawn_dishes:
-                rows[-1] |= evaluate.swap_scores(images, paths, shapes)
-        return rows
+    def generate(self, shape: Path | str, **query: Any) -> Image.Image:
+        """The meaning of `photo=`, `recipe=` or `text=`, in the shape of another photo."""
+        return self.draw(self.meaning(**query), [Path(shape)])[0]
 
     def score(self, recipes: Sequence[data.Recipe], out: Path | None) -> data.Row:
         """Retrieval and generation on these pairs. `out` receives the embeddings and the figures."""
         pairs = Pairs(self.inputs, recipes)
-        V, R = pairs.embed(self.model)
+        (V, R), fid = pairs.embed(self.model), self.model.cfg.fid_model
         results: data.Row = {"pairs": len(recipes), "retrieval": retrieval(self.model, V, R)}
         if len(recipes) >= 10_000:
             results["retrieval"] += retrieval(self.model, V, R, 10_000)
         if self.model.cfg.hubs:
             results["retrieval with hubs left as they are"] = evaluate.retrieval_scores(V, R)[:2]
         if self.model.cfg.text_encoder and "title" in self.model.cfg.fields:
-            titles = embed(
-                self.model,
-                self.model.recipe_encoder,
-                self.inputs.recipes([data.Recipe(title=r.title) for r in recipes]),
-            )
+            titles = self.embed_recipes([data.Recipe(title=r.title) for r in recipes])
             results["retrieval from titles alone"] = retrieval(self.model, V, titles)[:2]
         if self.model.painters:
-            results["generation"] = self.generation_scores(V, R, pairs.paths)
+            results["generation"] = evaluate.generation_scores(
+                self.draw, len(self.model.painters), V, R, pairs.paths, fid
+            )
         if out:
             evaluate.save_retrieval(self.model.searchable(V, True), self.model.searchable(R, False), recipes, out)
         if out and self.model.painters:
@@ -976,16 +848,12 @@ def load(run: Path | str) -> RDEGAN:
 
 def train(cfg: Config) -> data.Row:
     """Train, or resume, then score the test split."""
-    out, recipes = (
-        Path(cfg.out or f"runs/rdegan-{cfg.preset}"),
-        data.read_pairs(cfg.data or data.demo_set("dishes"), cfg.limit),
-    )
+    out = Path(cfg.out or f"runs/rdegan-{cfg.preset}")
+    recipes = data.read_pairs(cfg.data or evaluate.demo_set("dishes"), cfg.limit)
     splits = {name: [recipe for recipe in recipes if recipe.split == name] for name in ("train", "val", "test")}
     counts = ", ".join(f"{len(part)} {name}" for name, part in splits.items())
     if min(len(splits["train"]), len(splits["val"])) < 2:
-        raise data.InputError(
-            f"{cfg.data}: training needs at least two train and two val recipes, but there are {counts}"
-        )
+        raise data.InputError(f"{cfg.data}: training needs two train and two val recipes, but there are {counts}")
     data.note(f"Recipes: {counts}. Training on {data.DEVICE}")
     data.note_departures(cfg, PAPER)
     with data.claim(out, "config.json", asdict(cfg) | {"recipes": data.recipes_digest(recipes)}):
@@ -993,7 +861,7 @@ def train(cfg: Config) -> data.Row:
             return results
         inputs = Inputs(cfg, derive_labels(splits["train"]))
         if cfg.draws and cfg.fid_model:
-            data.Encoder(cfg.fid_model)  # if it cannot be had, say so now and not after training
+            evaluate.Encoder(cfg.fid_model)  # if it cannot be had, say so now and not after training
         training, validation = Pairs(inputs, splits["train"], training=True), Pairs(inputs, splits["val"])
         sizes = training.photos[:1].shape[-1], training.texts[0].features.shape[-1], len(training.recipes)
         torch.manual_seed(cfg.seed)
@@ -1026,7 +894,8 @@ def search(
     top: int = 5,
 ) -> data.Row:
     """Find recipes for a photo, or photos for a recipe file or a text: in the run's own collection, or in --data."""
-    return {"nearest": load(run).search(photo, recipe and data.read_recipe(recipe), text, data_, top)}
+    query = {"photo": photo, "recipe": recipe and data.read_recipe(recipe), "text": text}
+    return {"nearest": load(run).search(data_, top, **query)}
 
 
 def generate(
@@ -1036,7 +905,7 @@ def generate(
     if out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise data.InputError(f"{out}: --out must end in .png, .jpg or .webp")
     with data.writing(data.new_path(out)) as partial:
-        load(run).generate(shape, photo, recipe and data.read_recipe(recipe), text).save(partial)
+        load(run).generate(shape, photo=photo, recipe=recipe and data.read_recipe(recipe), text=text).save(partial)
     return {"image": str(out)}
 
 

@@ -1,0 +1,104 @@
+"""Do the papers' ideas make the numbers? Each row is a set of flags, trained over several seeds.
+
+python -m bench.evidence dishes --out DIR
+python -m bench.evidence recipes --data PATH --out DIR
+python -m bench.evidence photos --data MULTI30K --images DIR --out DIR
+
+Finished runs are reused and a killed one resumes, so the same command carries on.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import data
+import mnmt
+import rdegan
+
+NO_DRAWING = {"w_generation": 0, "w_disentangle": 0, "w_reconstruction": 0, "w_pixel": 0}
+LADDER: dict[str, dict[str, Any]] = {
+    "triplet": NO_DRAWING | {"w_class": 0, "w_alignment": 0},
+    "class": NO_DRAWING | {"w_alignment": 0},
+    "alignment": NO_DRAWING,
+    "generation": {"first_shape": "none", "w_disentangle": 0, "w_reconstruction": 0, "w_pixel": 0, "map_epochs": 0},
+    "disentangling": {},
+}
+
+
+def summary(
+    rows: dict[str, Any], only: tuple[str, ...], seeds: int, figures: Callable[[str, int], data.Row]
+) -> data.Row:
+    table = []
+    for name in only or rows:
+        runs = [figures(name, seed) for seed in range(1, seeds + 1)]
+        columns = {key: [run[key] for run in runs] for key in runs[0]}
+        table.append(
+            {"row": name}
+            | {
+                k: f"{np.mean(v):.1f}" + (f" ± {np.std(v, ddof=1):.1f}" if seeds > 1 else "")
+                for k, v in columns.items()
+            }
+        )
+    return {"seeds": seeds, "mean ± standard deviation": table}
+
+
+def ladder(
+    base: rdegan.Config, rows: dict[str, dict[str, Any]], out: Path, only: tuple[str, ...], seeds: int
+) -> data.Row:
+    def figures(name: str, seed: int) -> data.Row:
+        result = rdegan.train(replace(base, **rows[name], seed=seed, out=str(out / f"{name}-{seed}")))
+        found = {f"R@1 {way['direction']}": way["R@1"] for way in result["retrieval"][:2]}
+        for row in result.get("generation", [])[::2]:  # with the meaning from the photo
+            found |= {f"stage {row['stage']} {k}": row[k] for k in ("FID", "meaning kept", "shape kept") if k in row}
+        return found
+
+    return summary(rows, only, seeds, figures)
+
+
+def dishes(out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> data.Row:
+    """The losses, added one by one, on the drawn dishes; then stage 2 without eqs. 5 and 6, and both stages at once."""
+    rows = LADDER | {"no-eq-5-6": {"w_disentangle": 0, "w_reconstruction": 0}}
+    rows["at-once"] = {"first_shape": "map", "epochs": 4 * rdegan.DEMO.map_epochs, "map_epochs": 0}  # as many steps
+    return ladder(rdegan.DEMO, rows, out, only, seeds)
+
+
+def recipes(data_: data.DataFlag, out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> data.Row:
+    """The same ladder on real recipes, scored on validation; then the paper's LSTMs, and each field alone."""
+    rows = LADDER | {"lstm": NO_DRAWING | {"text_encoder": "", "lr": 1e-3}}
+    rows |= {field: NO_DRAWING | {"fields": (field,)} for field in rdegan.FIELDS}
+    return ladder(replace(rdegan.QUICK, data=str(data_), score="val"), rows, out, only, seeds)
+
+
+def photos(data_: data.DataFlag, images: Path, out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> data.Row:
+    """Translation trained and scored on the photographed sentences alone: with and without photos, plain and masked."""
+    splits = data.read_parallel(data_, "en", "de")
+    for split, paths in data.find_photos(splits, images).items():
+        text = splits[split]
+        for ending, lines in {
+            "lc.norm.tok.en": text.source,
+            "lc.norm.tok.de": text.target,
+            "images": text.image_names,
+        }.items():
+            if any(paths):
+                data.write_lines(out / f"text/{split}.{ending}", [line for line, path in zip(lines, paths) if path])
+    base = replace(mnmt.QUICK, data=str(out / "text"), merges=4000, batch_tokens=2048, both_ways=0, epochs=16)
+    masks: dict[str, Any] = {"plain": "none", "masked": "colours"}
+    rows = {
+        f"{k}-{name}": replace(base, mask=mask, images=folder)
+        for k, mask in masks.items()
+        for name, folder in (("text", ""), ("photos", str(images)))
+    }
+
+    def figures(name: str, seed: int) -> data.Row:
+        result = mnmt.train(replace(rows[name], seed=seed, out=str(out / f"{name}-{seed}")))
+        row = result.get("on the sentences with photos", result["scores"])[-1]
+        return {key: row[key] for key in ("BLEU", "BLEU, shuffled", "right", "right, shuffled") if key in row}
+
+    return summary(rows, only, seeds, figures)
+
+
+if __name__ == "__main__":
+    data.main_of(__doc__, {"dishes": dishes, "recipes": recipes, "photos": photos})
