@@ -495,7 +495,7 @@ def beam_search(model: Model, source: Tensor, photos: Iterable[tuple[Tensor, Ten
         best_score[active[better]] = ended[better]
         best[active[better], : length - 1] = tokens[better, which[better], 1:]
 
-        scores, chosen = next_scores[..., 1:].flatten(1).topk(next_words.shape[1])  # (sentences, beam)
+        scores, chosen = next_scores[..., 1:].flatten(1).topk(min(beam, hypotheses * next_words.shape[1]))  # (sentences, beam)
         going = torch.nonzero((scores[:, 0] / limit**penalty > best_score[active]) & (length < limit))[:, 0]
         parents = (going[:, None] * hypotheses + chosen[going] // next_words.shape[1]).flatten()
         words = next_words.view(count, -1).gather(1, chosen)[going]

@@ -51,7 +51,6 @@ class Config:
     first_shape: Literal["vector", "map", "none"] = "vector"  # of stage 1; map trains all at once, none is ACME's way
     map_channels: int = 0  # narrow the shape map to this many; 0 leaves it whole
     shape_noise: float = 0.0  # added to the shape in training, so that the generator prefers what the meaning tells
-    shape_colour: Literal["all", "rim", "none"] = "all"  # where in the photo the shape encoder sees colour
     # The losses. At weight 0, a loss is not computed
     w_class: float = 0.02  # eq. 1
     w_alignment: float = 0.01  # eq. 2
@@ -100,14 +99,14 @@ SIGLIP = "google/siglip-base-patch16-224"
 PAPER = Config()
 QUICK = replace(
     PAPER, preset="quick", cnn="small", photo_encoder=SIGLIP, text_encoder=SIGLIP, fields=FIELDS, width=768, size=64,
-    channels=64, kernel=3, map_channels=4, shape_noise=0.5, shape_colour="rim", w_reconstruction=0.02, w_pixel=0.08,
-    softness=0.01, judge_swaps=True, judge_meaning=True, epochs=24, map_epochs=12, batch=256, drawn=16, lr=3e-5,
+    channels=64, kernel=3, map_channels=3, shape_noise=0.4, w_reconstruction=0.02, w_pixel=0.1,
+    softness=0.01, judge_swaps=True, judge_meaning=True, epochs=36, map_epochs=8, batch=256, drawn=16, lr=3e-5,
     gan_lr=6e-4, slow_after=0.8, dropout=0.5, drop_fields=0.15, hubs=0.7,
 )  # fmt: skip
 DEMO = replace(
     PAPER, preset="demo", cnn="small", width=64, word_width=32, size=32, channels=48, kernel=3, map_channels=4,
-    shape_noise=0.5, w_class=0.3, w_generation=0.002, w_disentangle=0.002, w_reconstruction=0.01, w_pixel=0.2,
-    softness=0.1, judge_swaps=True, judge_meaning=True, epochs=40, map_epochs=60, drawn=16, lr=3e-3, gan_lr=2e-3,
+    shape_noise=0.5, w_class=0.3, w_generation=0.002, w_disentangle=0.006, w_reconstruction=0.04, w_pixel=0.2,
+    softness=0.1, judge_swaps=True, judge_meaning=True, epochs=60, map_epochs=70, drawn=16, lr=3e-3, gan_lr=2e-3,
     slow_after=0.8, augment=False, fid_model="",
 )  # fmt: skip
 PRESETS = {"quick": QUICK, "paper": PAPER, "demo": DEMO}
@@ -252,20 +251,16 @@ class ShapeEncoder(nn.Module):
 
     def __init__(self, cfg: Config, kind: str) -> None:
         super().__init__()
-        self.cfg, self.cnn = cfg, CNN(cfg, cut=True)
+        self.cnn = CNN(cfg, cut=True)
         self.channels, c, side = cfg.map_channels or self.cnn.channels, cfg.channels // 4, cfg.size // 8
         self.head = nn.Sequential()
         if kind == "vector":
-            self.head.extend([convolution(self.cnn.channels, c, 2), nn.Flatten(), nn.Linear(c * side**2, cfg.width)])
+            self.head.extend([nn.Conv2d(self.cnn.channels, c, 3, 2, 1), nn.InstanceNorm2d(c), nn.Flatten()])
+            self.head.append(nn.Linear(c * side**2, cfg.width, bias=False))
         elif cfg.map_channels:
             self.head.append(nn.Conv2d(self.cnn.channels, cfg.map_channels, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.cfg.shape_colour != "all":  # food is mostly in the middle, and its colour must come from the meaning
-            edge = torch.linspace(-1, 1, images.shape[-1], device=images.device) ** 2
-            rim = (2 * (edge + edge[:, None]) - 1).clamp(0, 1) * (self.cfg.shape_colour == "rim")
-            grey = images.mean(1, keepdim=True)
-            images = grey + (images - grey) * rim
         return F.group_norm(self.head(self.cnn(images)), 1)  # normalised, or eq. 6 could be met by shrinking it
 
 
@@ -286,7 +281,7 @@ class VectorGenerator(nn.Module):
         self.start, self.up = nn.Linear(inputs, cfg.channels * self.side**2), upsampler(cfg, 4)
 
     def forward(self, meaning: Tensor, shape: Tensor) -> Tensor:
-        x = self.start(torch.cat([meaning, shape], 1)).relu()
+        x = self.start(torch.cat([meaning, shape], 1))
         return self.up(x.view(len(x), self.side, self.side, -1).permute(0, 3, 1, 2))  # (batch, 3, size, size)
 
 
@@ -646,7 +641,7 @@ class Inputs:
         short = [text for i, text in enumerate(texts) if FIELDS[i % 3] != "steps"]
         name = f"texts-{encoder.identity('texts')}" if cache else ""
         features = data.cached(name, short, encoder.texts, 32)[:] if cache else encoder.texts(short)
-        features = (features.cpu() * torch.tensor(list(map(bool, short)))[:, None]).split(2)
+        features = (features.cpu().float() * torch.tensor(list(map(bool, short)))[:, None]).split(2)
         bags = data.batched([self.bag(text, BAG_WEIGHTS[i % 3]) for i, text in enumerate(texts)], 3)
         return [Text([ids for ids, _ in bag], np.concatenate([w for _, w in bag]), x) for bag, x in zip(bags, features)]
 
