@@ -415,7 +415,7 @@ def column(name: str) -> str:
 
 def as_list(value: Any, separators: str = "\r\n") -> list[str]:
     """A field as a list of texts: from a list, a list written into a cell, or one item a line."""
-    if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*(['"].*)?\]\s*""", value, re.DOTALL):
+    if isinstance(value, str) and re.match(r"""\s*\[\s*[]'"‘’“”]""", value):
         value = ast.literal_eval(value.strip())
     if not isinstance(value, list):
         value = [value] if isinstance(value, dict) else re.split(f"[{separators}]", "" if value is None else str(value))
@@ -530,7 +530,8 @@ def read_recipes(path: Path | str, limit: int = 0) -> list[Recipe]:
     """Every recipe of a collection, or the first `limit`. Photos are located but not opened."""
     path = recipe_file(Path(path))
     rows = recipe1m_rows if path.name == "layer1.json" else READERS.get(path.suffix.lower(), csv_rows)
-    find, recipes = PhotoFinder(path.parent), {}
+    find = PhotoFinder(path.parent)
+    recipes: dict[str, Recipe] = {}
     for where, row in itertools.islice(rows(path), limit or None):
         recipe = to_recipe(row, where, find)
         if recipes.setdefault(recipe.id, recipe) != recipe:
@@ -592,6 +593,15 @@ def with_readable_photos(recipes: Sequence[Recipe]) -> list[Recipe]:
     photos = inspect_photos([path for recipe in recipes for path in recipe.photos])
     leave_out([str(found) for found in photos.values() if isinstance(found, InputError)], 0, 0, "")
     return [replace(r, photos=[path for path in r.photos if isinstance(photos[path], str)]) for r in recipes]
+
+
+def by_split(recipes: Sequence[Recipe]) -> dict[str, list[Recipe]]:
+    """A collection that marks only train and test lends every tenth training recipe to validation."""
+    splits = {name: [recipe for recipe in recipes if recipe.split == name] for name in ("train", "val", "test")}
+    if not splits["val"]:
+        splits["val"] = splits["train"][::10]
+        del splits["train"][::10]
+    return splits
 
 
 def read_pairs(path: Path | str, limit: int = 0) -> list[Recipe]:

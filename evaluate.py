@@ -369,7 +369,8 @@ def swap_scores(swaps: Sequence[Image.Image], meanings: Sequence[Path], shapes: 
     for row, (swap, meaning, shape) in enumerate(zip(swaps, meanings, shapes)):
         truth = meaning.stem.split("-")[:cut] + shape.stem.split("-")[cut:]
         for i, values in enumerate(choices):
-            drawn = [draw_dish(*truth[:i], value, *truth[i + 1 :]).resize(swap.size) for value in values]
+            variants = [[*truth[:i], value, *truth[i + 1 :]] for value in values]
+            drawn = [draw_dish(*variant).resize(swap.size) for variant in variants]
             right[row, i] = values[nearest(swap, drawn)] == truth[i]
     kept = {"meaning kept": right[:, :cut], "shape kept": right[:, cut:], "both": right}
     return {name: float(100 * columns.all(1).mean()) for name, columns in kept.items()}

@@ -344,7 +344,7 @@ def orthogonalise(x: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum with orthogonal updates (Jordan et al. 2024). Unlike torch's, it does equal shapes at once."""
 
-    def __init__(self, matrices: list[nn.Parameter], weight_decay: float) -> None:
+    def __init__(self, matrices: list[Tensor], weight_decay: float) -> None:
         shapes = sorted({p.shape for p in matrices})
         groups = [{"params": [p for p in matrices if p.shape == shape]} for shape in shapes]
         super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay})
@@ -495,7 +495,9 @@ def beam_search(model: Model, source: Tensor, photos: Iterable[tuple[Tensor, Ten
         best_score[active[better]] = ended[better]
         best[active[better], : length - 1] = tokens[better, which[better], 1:]
 
-        scores, chosen = next_scores[..., 1:].flatten(1).topk(min(beam, hypotheses * next_words.shape[1]))  # (sentences, beam)
+        scores, chosen = (
+            next_scores[..., 1:].flatten(1).topk(min(beam, hypotheses * next_words.shape[1]))
+        )  # (sentences, beam)
         going = torch.nonzero((scores[:, 0] / limit**penalty > best_score[active]) & (length < limit))[:, 0]
         parents = (going[:, None] * hypotheses + chosen[going] // next_words.shape[1]).flatten()
         words = next_words.view(count, -1).gather(1, chosen)[going]
@@ -554,7 +556,7 @@ def hide(cfg: Config, source: list[str]) -> list[str]:
 
 def pixel_patches(images: Sequence[Image.Image]) -> Tensor:
     """The demo's stand-in for a ViT: a 32 x 32 picture as its four quarters, (images, 4, 768)."""
-    pixels = torch.from_numpy(np.stack([data.square(image, 32) for image in images])).permute(0, 3, 1, 2) / 255
+    pixels = torch.from_numpy(np.array([data.square(image, 32) for image in images])).permute(0, 3, 1, 2) / 255
     return F.unfold(pixels, 16, stride=16).mT
 
 
@@ -625,7 +627,8 @@ class Translator:
     def probe(self, text: data.Sentences, photos: Photos, outputs: list[str], sheet: Path | None) -> data.Row:
         """Does it look at the picture? Of the sentences with photos: the gate, and scores with the photos shuffled."""
         lines = [i for i, photo in enumerate(photos) if photo]
-        source, target, own, photos = ([x[i] for i in lines] for x in (text.source, text.target, outputs, photos))
+        source, target, own = ([side[i] for i in lines] for side in (text.source, text.target, outputs))
+        photos = [photos[i] for i in lines]
         corpus, order = self.corpus(source, target, photos), np.random.default_rng(0).permutation(len(lines))
         shuffled = self.decode(replace(corpus, photo=np.roll(order, 1)[np.argsort(order)]))  # none keeps its own
         gates, maps = self.look(corpus)

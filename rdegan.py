@@ -731,7 +731,8 @@ class RDEGAN:
     """A model with its labels. `load(run)` gives one."""
 
     def __init__(self, model: Model, inputs: Inputs, folder: Path) -> None:
-        self.model, self.inputs, self.folder = model.to(data.DEVICE, memory_format=torch.channels_last), inputs, folder
+        self.model = model.to(data.DEVICE).to(memory_format=torch.channels_last)
+        self.inputs, self.folder = inputs, folder
         self.collection, self.fingerprint = functools.cache(self.read_collection), evaluate.weights_digest(model)
 
     def embed_photos(self, paths: Sequence[Path], cache: bool = True) -> Tensor:
@@ -823,11 +824,12 @@ class RDEGAN:
             evaluate.swap_grid(images, recipes[-n:], pairs.paths[:n], out / "grid.png")
         return results
 
-    def test(self, path: Path | str, out: Path | None = None) -> data.Row:
-        """Score the test split of any collection, or all of it if it has none."""
-        recipes = data.read_pairs(path)
-        held_out = [recipe for recipe in recipes if recipe.split == "test"]
-        return {"split": "test" if held_out else "all"} | self.score(held_out or recipes, out)
+    def test(self, path: Path | str, split: str = "test", out: Path | None = None) -> data.Row:
+        """Score a split of any collection, or "all" of it."""
+        recipes = [recipe for recipe in data.read_pairs(path) if split in (recipe.split, "all")]
+        if not recipes:
+            raise data.InputError(f"{path}: has no {split} recipes; --split all scores every recipe")
+        return {"split": split} | self.score(recipes, out)
 
 
 def load(run: Path | str) -> RDEGAN:
@@ -845,7 +847,7 @@ def train(cfg: Config) -> data.Row:
     """Train, or resume, then score the test split."""
     out = Path(cfg.out or f"runs/rdegan-{cfg.preset}")
     recipes = data.read_pairs(cfg.data or evaluate.demo_set("dishes"), cfg.limit)
-    splits = {name: [recipe for recipe in recipes if recipe.split == name] for name in ("train", "val", "test")}
+    splits = data.by_split(recipes)
     counts = ", ".join(f"{len(part)} {name}" for name, part in splits.items())
     if min(len(splits["train"]), len(splits["val"])) < 2:
         raise data.InputError(f"{cfg.data}: training needs two train and two val recipes, but there are {counts}")
@@ -875,9 +877,9 @@ def train(cfg: Config) -> data.Row:
         return data.first_only(save)
 
 
-def test(run: Path, data_: data.DataFlag, out: Path | None = None) -> data.Row:
-    """Score a trained run on any recipes. --out, a new folder, receives the embeddings and the figures."""
-    return load(run).test(data_, out and data.new_path(out))
+def test(run: Path, data_: data.DataFlag, split: str = "test", out: Path | None = None) -> data.Row:
+    """Score a --split of any recipes: train, val, test or all. --out, a new folder, gets embeddings and figures."""
+    return load(run).test(data_, split, out and data.new_path(out))
 
 
 def search(

@@ -173,6 +173,7 @@ def test_every_way_of_saving_a_recipe_reads_the_same(tmp_path, name, text):
         ("r.jsonl", json.dumps(SOUP | {"title": "x" * 100_001}), "record 1: a recipe may hold"),
         ("r.jsonl", '{"title": "' + "x" * 11_000_000, "record 1: a recipe may hold"),
         ("r.json", "[]", "found no recipe"),
+        ("r.csv", "title;ingredients\nsoup;[‘leek’, ‘salt’]\n", "row 2: a list in this record"),
         ("r.csv", "a,b\n1,2\n", "found no header"),
         ("r.csv", "title,ingredients\nsoup,leek,salt\n", "line 2: more cells"),
         ("r.csv", 'title,ingredients\nsoup,"leek\npie,egg\n', "unexpected end"),
@@ -211,6 +212,11 @@ def test_the_split_by_id_is_stable_and_eight_to_one_to_one(tmp_path):
     assert [list(forward.values()).count(s) / 2000 for s in ("train", "val", "test")] == pytest.approx(
         [0.8, 0.1, 0.1], abs=0.02
     )
+
+
+def test_validation_is_lent_by_training_where_there_is_none():
+    splits = data.by_split([data.Recipe(str(i), split="test" if i > 19 else "train") for i in range(22)])
+    assert [r.id for r in splits["val"]] == ["0", "10"] and (len(splits["train"]), len(splits["test"])) == (18, 2)
 
 
 def test_ingredient_names_lose_amounts_and_units():
@@ -634,9 +640,7 @@ def test_rdegan_resumes_moves_and_serves(tmp_path, tiny_clip, frozen, run):
     dishes = shutil.copytree(evaluate.demo_set("dishes"), tmp_path / "my dishes")
     cfg = replace(TINY, data=str(dishes), out=str(tmp_path / "whole"))
     if frozen:
-        quick = {
-            name: getattr(rdegan.QUICK, name) for name in ("fields", "hubs", "dropout", "drop_fields")
-        }
+        quick = {name: getattr(rdegan.QUICK, name) for name in ("fields", "hubs", "dropout", "drop_fields")}
         cfg = replace(cfg, photo_encoder=tiny_clip, text_encoder=tiny_clip, fid_model=tiny_clip, **quick)
     results, broken = rdegan.train(cfg), replace(cfg, out=str(tmp_path / "broken"))
     for place in (
@@ -923,6 +927,21 @@ def test_an_image_does_not_depend_on_batch_or_restarts(drawing, tmp_path):
         diffusion_images.convert(replace(drawing, out=drawing.images))
     with refused(match="no step runs"):
         replace(drawing, steps=1)
+
+
+def test_a_pipeline_with_a_safety_checker_in_half_precision(drawing, tiny_clip, tmp_path):
+    checker = diffusers.pipelines.stable_diffusion.StableDiffusionSafetyChecker(
+        transformers.CLIPConfig.from_pretrained(tiny_clip)
+    )
+    checker.concept_embeds_weights.data.fill_(-2)  # objects to everything
+    parts = {"safety_checker": checker, "feature_extractor": transformers.CLIPImageProcessor.from_pretrained(tiny_clip)}
+    components = diffusers.StableDiffusionPipeline.from_pretrained(drawing.model).components | parts
+    diffusers.StableDiffusionPipeline(**components).save_pretrained(tmp_path / "strict")
+    cfg = replace(drawing, model=str(tmp_path / "strict"), half=True, solver="multistep")
+    assert diffusion_images.load(cfg, True).unet.dtype == (data.fast_dtype() if ON_CPU else torch.float16)
+    with refused(match="6 of 6"):
+        diffusion_images.convert(cfg)
+    assert not list(Path(cfg.out).glob("*/*.png"))
 
 
 def test_black_and_nan_images_are_retried_then_listed(drawing, monkeypatch):
