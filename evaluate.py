@@ -464,7 +464,9 @@ def compare_systems(systems: dict[str, list[Path]]) -> data.Row:
         if unfit := [run for run, result in zip(runs, results) if "scores" not in result]:
             raise data.InputError(f"{unfit[0]} is not a finished translation run")
         scores = [{row["split"]: row["BLEU"] for row in result["scores"]} for result in results]
-        seeds += [{"system": name, "run": run.name, **score} for run, score in zip(runs, scores)]
+        for run, score, result in zip(runs, scores, results):
+            colours = {f"{row['split']} colours right": row["right"] for row in result["scores"] if "right" in row}
+            seeds.append({"system": name, "run": run.name, **score, **colours})
         best = int(np.argmax([score["val"] for score in scores]))
         for split in scores[best]:
             reference = next((runs[best] / "references").glob(f"{split}.*"))

@@ -508,14 +508,22 @@ def beam_search(model: Model, source: Tensor, photos: Iterable[tuple[Tensor, Ten
     return [ids[: ids.index(END)] for ids in best.tolist()]
 
 
+def largest(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`x.topk(k)`, several times faster on long rows: the k largest lie in the k blocks with the largest maxima."""
+    blocks = F.pad(x, (0, -x.shape[1] % 64), value=-math.inf).view(len(x), -1, 64)
+    best = blocks.amax(2).topk(min(k, blocks.shape[1])).indices  # (rows, k)
+    values, places = blocks.take_along_dim(best[..., None], 1).flatten(1).topk(k)
+    return values, best.gather(1, places // 64) * 64 + places % 64
+
+
 def likeliest_words(hidden: Tensor, embedding: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """For each hypothesis: the log-probabilities of END and of the `count` likeliest words, and those words."""
     scores, words = [], []
     for part in hidden.split(len(hidden) if hidden.is_cuda else 256):
         log_p = (part @ embedding.T).log_softmax(1)  # (hypotheses, vocabulary)
-        top = log_p[:, UNKNOWN + 1 :].topk(min(count, len(embedding) - UNKNOWN - 1))
-        scores.append(torch.cat([log_p[:, END, None], top.values], 1))
-        words.append(top.indices + UNKNOWN + 1)
+        top, found = largest(log_p[:, UNKNOWN + 1 :], min(count, len(embedding) - UNKNOWN - 1))
+        scores.append(torch.cat([log_p[:, END, None], top], 1))
+        words.append(found + UNKNOWN + 1)
     return torch.cat(scores), torch.cat(words)
 
 

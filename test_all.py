@@ -760,6 +760,12 @@ def test_dropout_keeps_the_mean_and_varies():
     )
 
 
+@pytest.mark.parametrize("width", [5, 64, 65, 1000])
+def test_largest_equals_topk(width):
+    x = torch.randn(50, width)
+    assert all(map(torch.equal, mnmt.largest(x, 5), x.topk(5)))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_wide_beam_equals_exhaustive_search_without_a_cache(seed):
     torch.manual_seed(seed)
