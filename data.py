@@ -106,6 +106,7 @@ def main_of(doc: str | None, commands: dict[str, Callable[..., Any]], presets: d
         if "RANK" in os.environ:  # started by torchrun
             dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", timeout=dist.timedelta(hours=12))
         text = f"{doc if verb == 'train' else command.__doc__}\n\nAdd --json to get the result as JSON."
+        text = text.replace("\npython", "\n\npython")  # or the help would run the usage lines together
         options = tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone
         result = tyro.cli(functools.partial(command, **defaults), args=args, description=text, config=options)
         if RANK == 0 and output.json:
@@ -453,7 +454,7 @@ def json_rows(path: Path) -> Iterator[tuple[str, Any]]:
 
         class Bounded:
             def read(self, size: int) -> bytes:
-                if file.tell() - mark > 10 * MAX_LINE:
+                if file.tell() - mark > 2 * MAX_LINE:
                     raise InputError(f"{path}, record {number + 1}: a recipe may hold {MAX_RECIPE:,} characters")
                 return file.read(size)
 
@@ -574,7 +575,7 @@ def audit(recipes: Sequence[Recipe]) -> tuple[list[Recipe], list[tuple[str, str]
         for path in recipe.photos:
             if isinstance(found := photos[path], InputError):
                 faults.append(
-                    ("unreadable photo" if os.path.isfile(path) else "missing photo", f"{recipe.id}: {found}")
+                    ("unreadable photo" if os.path.isfile(path) else "missing photo", f"id {recipe.id}: {found}")
                 )
             elif not is_copy(found, recipe, "photo"):
                 kept.append(path)

@@ -173,7 +173,7 @@ def write_dishes(folder: Path, rng: random.Random) -> None:
     rows = []
     for number, (base, topping, sauce, cut) in enumerate(meanings):
         split = "test" if number < 150 else "val" if number < 300 else "train"
-        shapes = rng.sample(list(itertools.product(*DISH_SHAPE.values())), 4 if split == "train" else 1)
+        shapes = rng.sample(list(itertools.product(*DISH_SHAPE.values())), 12 if split == "train" else 1)
         names = ["-".join((base, topping, sauce, cut, *shape)) for shape in shapes]
         for name in names:
             draw_dish(*name.split("-")).save(folder / f"images/{name}.png")
@@ -562,7 +562,7 @@ def attention_sheet(photos: Sequence[Any], words: Sequence[list[str]], maps: Seq
     for photo, sentence, weights in zip(photos, words, maps):
         side, image = int(weights.shape[1] ** 0.5), data.square(data.read_photo(photo), 128)
         grids = weights[:, -(side**2) :].view(-1, side, side)  # class and register tokens come first
-        levels = 40 + 215 * grids[:9] / grids[:9].amax((1, 2), keepdim=True).clamp_min(1e-9)
+        levels = 70 + 185 * (grids[:9] / grids[:9].amax((1, 2), keepdim=True).clamp_min(1e-9)).sqrt()
         lights = [Image.fromarray(level).resize(image.size) for level in levels.byte().numpy()]
         lit = [Image.composite(image, Image.new("RGB", image.size), light) for light in lights]
         rows.append([(image, ""), *zip(lit, sentence)])

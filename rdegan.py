@@ -70,6 +70,7 @@ class Config:
     drawn: int = 64  # how many of them are drawn as images; the batch of stage 2
     lr: float = 1e-4  # of the meaning encoders and the shared layer
     gan_lr: float = 1e-4  # of all other networks
+    beta2: float = 0.999  # Adam's memory of gradient sizes; a shorter one steadies high learning rates
     slow_after: float = 0.4  # after this share of a stage, learning rates fall to a tenth
     dropout: float = 0.0  # on frozen features and on words, where they are corrected
     drop_fields: float = 0.0  # the chance of hiding each field of a recipe from a frozen text encoder
@@ -79,7 +80,7 @@ class Config:
     fid_model: str = evaluate.INCEPTION  # the extractor for FID; "" skips FID
 
     def __post_init__(self) -> None:
-        data.require(self, "width word_width size channels kernel epochs lr gan_lr", "dropout drop_fields hubs")
+        data.require(self, "width word_width size channels kernel epochs lr gan_lr", "beta2 dropout drop_fields hubs")
         if self.size % 16 or self.channels % 4 or self.width % 4 or self.kernel % 2 == 0:
             raise data.InputError("--size must be a multiple of 16, --channels and --width of 4, and --kernel odd")
         if min(self.batch, self.drawn) < 2 or not self.fields or not (self.draws or self.w_class or self.w_triplet):
@@ -107,7 +108,7 @@ DEMO = replace(
     PAPER, preset="demo", cnn="small", width=64, word_width=32, size=32, channels=48, kernel=3, map_channels=4,
     shape_noise=0.5, w_class=0.3, w_generation=0.002, w_disentangle=0.006, w_reconstruction=0.04, w_pixel=0.2,
     softness=0.1, judge_swaps=True, judge_meaning=True, epochs=60, map_epochs=70, drawn=16, lr=3e-3, gan_lr=2e-3,
-    slow_after=0.8, augment=False, fid_model="",
+    beta2=0.95, slow_after=0.8, augment=False, fid_model="",
 )  # fmt: skip
 PRESETS = {"quick": QUICK, "paper": PAPER, "demo": DEMO}
 
@@ -522,7 +523,9 @@ def make_optimisers(model: Model, stage: int) -> dict[str, torch.optim.Adam]:
 
     def adam(*groups: tuple[Sequence[nn.Module | None], float]) -> torch.optim.Adam:
         listed = [{"params": nn.ModuleList(filter(None, nets)).parameters(), "full_lr": lr} for nets, lr in groups]
-        return torch.optim.Adam([group | {"lr": group["full_lr"]} for group in listed], betas=(0.5, 0.999), fused=True)
+        return torch.optim.Adam(
+            [group | {"lr": group["full_lr"]} for group in listed], betas=(0.5, cfg.beta2), fused=True
+        )
 
     return {"judges": adam((judges, cfg.gan_lr)), "learners": adam((meaning, cfg.lr), (others, cfg.gan_lr))}
 
@@ -760,7 +763,7 @@ class RDEGAN:
         if photos:
             vectors["photos"] = self.model.searchable(self.embed_photos([p for _, p in photos]), True).half()
         entries = {"recipes": [{"id": r.id, "title": r.title} for r in recipes]}
-        entries["photos"] = [{"id": r.id, "title": r.title, "photo": str(p)} for r, p in photos]
+        entries["photos"] = [{"id": r.id, "title": r.title, "photo": str(p.resolve())} for r, p in photos]
         data.save_tensors(path, vectors, kind="collection", entries=entries)
 
     def read_collection(self, path: Path | str | None) -> tuple[dict[str, Tensor], dict[str, list[data.Row]]]:
