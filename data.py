@@ -853,7 +853,8 @@ class Checkpoint:
     def log(self, stage: str, epoch: int, values: dict[str, Any]) -> None:
         """End an epoch. Saving waits a little where it would take over a twentieth of the time."""
         values = {name: float(value) for name, value in values.items()}
-        if not all(map(math.isfinite, values.values())):
+        weights = torch.stack([weight.detach().sum() for weight in self.parts["model"].parameters()])
+        if not (all(map(math.isfinite, values.values())) and weights.isfinite().all()):
             raise InputError(f"{stage}, epoch {epoch + 1}: the loss is not finite; the last good checkpoint is kept")
         values["seconds"] = time.perf_counter() - self.started
         self.history.append({"stage": stage, "epoch": epoch + 1, **values})

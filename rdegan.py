@@ -468,8 +468,10 @@ class Batch(NamedTuple):
     pixels: Tensor  # (drawn, 3, height, width): the first photos, which are also drawn
 
 
-def all_losses(model: Model, batch: Batch, stage: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The terms of eq. 7, and the losses of the networks that judge them."""
+TwoSides = tuple[dict[str, Tensor], dict[str, Tensor]]  # terms of eq. 7, and losses of the networks that judge them
+
+
+def all_losses(model: Model, batch: Batch, stage: int) -> TwoSides:
     cfg, losses, judging = model.cfg, {}, {}
     with torch.set_grad_enabled(stage == 1):  # stage 2 freezes both meaning encoders, and FC
         photos, recipes = model.photo_encoder(batch.photos), model.recipe_encoder(batch.recipes)  # (batch, width)
@@ -481,10 +483,16 @@ def all_losses(model: Model, batch: Batch, stage: int) -> tuple[dict[str, Tensor
         losses["alignment"], judging["critic"] = alignment_loss(model.critic, photos, recipes)
     if stage == 1 and cfg.w_triplet:
         losses["triplet"] = triplet_loss(V, R, cfg.margin, cfg.softness)
-    if not cfg.draws:
-        return losses, judging
+    if cfg.draws:
+        drawing, judges = drawing_losses(model, model.painters[stage - 1], batch, photos, V, R)
+        losses, judging = losses | drawing, judging | judges
+    return losses, judging
 
-    painter, n, real = model.painters[stage - 1], len(batch.pixels), resize(batch.pixels, cfg.size)
+
+def drawing_losses(model: Model, painter: Painter, batch: Batch, photos: Tensor, V: Tensor, R: Tensor) -> TwoSides:
+    """Eqs. 4 to 6, on the batch's first n pairs. `photos` is V before FC."""
+    cfg, losses, judging = model.cfg, {}, {}
+    n, real = len(batch.pixels), resize(batch.pixels, cfg.size)
     title_class, ingredients = batch.title_class[:n], batch.ingredients[:n]
     S = painter.shape(batch.pixels)
     S2 = S.roll(1, 0)  # each pair's neighbour lends its shape
@@ -522,10 +530,8 @@ def make_optimisers(model: Model, stage: int) -> dict[str, torch.optim.Adam]:
     judges = [model.critic if stage == 1 else None, model.stand_in, *(painter.discriminator for painter in painters)]
 
     def adam(*groups: tuple[Sequence[nn.Module | None], float]) -> torch.optim.Adam:
-        listed = [{"params": nn.ModuleList(filter(None, nets)).parameters(), "full_lr": lr} for nets, lr in groups]
-        return torch.optim.Adam(
-            [group | {"lr": group["full_lr"]} for group in listed], betas=(0.5, cfg.beta2), fused=True
-        )
+        listed = [{"params": nn.ModuleList(filter(None, nets)).parameters(), "lr": lr} for nets, lr in groups]
+        return torch.optim.Adam([g | {"full_lr": g["lr"]} for g in listed], betas=(0.5, cfg.beta2), fused=True)
 
     return {"judges": adam((judges, cfg.gan_lr)), "learners": adam((meaning, cfg.lr), (others, cfg.gan_lr))}
 

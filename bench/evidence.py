@@ -94,7 +94,7 @@ def photos(data_: data.DataFlag, images: Path, out: Path, only: tuple[str, ...] 
 
     def figures(name: str, seed: int) -> data.Row:
         result = mnmt.train(replace(rows[name], seed=seed, out=str(out / f"{name}-{seed}")))
-        row = result.get("on the sentences with photos", result["scores"])[-1]
+        row = result["on the sentences with photos" if rows[name].images else "scores"][-1]
         return {key: row[key] for key in ("BLEU", "BLEU, shuffled", "right", "right, shuffled") if key in row}
 
     return summary(rows, only, seeds, figures)
