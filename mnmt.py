@@ -119,11 +119,12 @@ class Attention(nn.Module):
         self.q, self.kv, self.out = (nn.Linear(cfg.width, n * cfg.width) for n in (1, 2, 1))
 
     def keys_values(self, x: Tensor) -> Tensor:
-        return self.kv(x).unflatten(2, (2 * self.heads, -1)).transpose(1, 2)  # (batch, 2 * heads, words, head width)
+        split = self.kv(x).unflatten(2, (2, self.heads, -1))
+        return split.permute(2, 0, 3, 1, 4).contiguous()  # (2, batch, heads, words, head width)
 
     def forward(self, x: Tensor, keys_values: Tensor, bias: Tensor | None) -> Tensor:
         """`bias` is -inf where a word may not look. In beam search a sentence's hypotheses share `keys_values`."""
-        k, v = keys_values.chunk(2, 1)
+        k, v = keys_values
         q = self.q(x).view(len(k), -1, self.heads, k.shape[3]).transpose(1, 2)  # (batch, heads, words, head width)
         scores = q * k.shape[3] ** -0.5 @ k.mT  # written out: on short sentences, torch's fused CPU kernel is slower
         weights = (scores if bias is None else scores + bias.to(scores.dtype)).softmax(-1)
@@ -156,7 +157,7 @@ class Layer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Also returns the keys and values so far, to pass as `past` with the next word."""
         h = self.before(0, x)
-        seen = self.own.keys_values(h) if past is None else torch.cat([past, self.own.keys_values(h)], 2)
+        seen = self.own.keys_values(h) if past is None else torch.cat([past, self.own.keys_values(h)], 3)
         x = self.after(0, x, self.own(h, seen, bias))
         if source is not None:
             x = self.after(1, x, self.cross(self.before(1, x), *source))
@@ -237,7 +238,7 @@ class Model(nn.Module):
         self, target: Tensor, memory: list[Tensor], source_bias: Tensor, past: list[Tensor] | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """A whole target at once, or with `past` one more word of it."""
-        x, seen = self.embed(target, past[0].shape[2] if past else 0), []
+        x, seen = self.embed(target, past[0].shape[3] if past else 0), []
         causal = None if past else x.new_full((x.shape[1], x.shape[1]), -math.inf).triu(1)
         for i, layer in enumerate(self.decoder):
             x, keys_values = layer(x, causal, (memory[i], source_bias), past[i] if past else None)
@@ -502,18 +503,20 @@ def beam_search(model: Model, source: Tensor, photos: Iterable[tuple[Tensor, Ten
         parents = (going[:, None] * hypotheses + chosen[going] // next_words.shape[1]).flatten()
         words = next_words.view(count, -1).gather(1, chosen)[going]
         tokens = torch.cat([tokens.flatten(0, 1)[parents].view(*words.shape, length), words[..., None]], 2)
-        scores, past = scores[going], [seen.index_select(0, parents) for seen in past]
+        scores, past = scores[going], [seen.index_select(1, parents) for seen in past]
         if len(going) < count:
-            active, limit, bias, memory = active[going], limit[going], bias[going], [m[going] for m in memory]
+            active, limit, bias, memory = active[going], limit[going], bias[going], [m[:, going] for m in memory]
     return [ids[: ids.index(END)] for ids in best.tolist()]
 
 
 def largest(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`x.topk(k)`, several times faster on long rows: the k largest lie in the k blocks with the largest maxima."""
-    blocks = F.pad(x, (0, -x.shape[1] % 64), value=-math.inf).view(len(x), -1, 64)
-    best = blocks.amax(2).topk(min(k, blocks.shape[1])).indices  # (rows, k)
-    values, places = blocks.take_along_dim(best[..., None], 1).flatten(1).topk(k)
-    return values, best.gather(1, places // 64) * 64 + places % 64
+    whole = x.shape[1] // 64 * 64
+    best = x[:, :whole].unflatten(1, (whole // 64, 64)).amax(2).topk(min(k, whole // 64)).indices  # (rows, k)
+    inside, rest = torch.arange(64, device=x.device), torch.arange(whole, x.shape[1], device=x.device)
+    candidates = torch.cat([(64 * best[..., None] + inside).flatten(1), rest.expand(len(x), -1)], 1)
+    values, places = x.gather(1, candidates).topk(k)
+    return values, candidates.gather(1, places)
 
 
 def likeliest_words(hidden: Tensor, embedding: Tensor, count: int) -> tuple[Tensor, Tensor]:

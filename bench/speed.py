@@ -264,6 +264,7 @@ GROUPS = reading, extraction, translator_training, translation, rdegan_training,
 
 
 def seconds(call: Callable[[], Any]) -> float:
+    time.sleep(0.2)  # NumPy's and torch's threads spin for a while after a call, and would slow the other side
     start = time.perf_counter()
     call()
     if data.DEVICE.type == "cuda":
