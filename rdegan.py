@@ -757,10 +757,10 @@ class RDEGAN:
         if photo:
             return self.embed_photos([Path(photo)], cache=False)
         recipe = recipe or data.Recipe(title=text)
-        if not any(field_texts(recipe)[name] for name in self.model.cfg.fields):  # let the model read what there is
+        if not any(field_texts(recipe)[name] for name in self.model.cfg.fields):  # a model that reads no title
             text = " ".join(data.words(" ".join(field_texts(recipe).values())))
-            names = [name for name in self.inputs.labels.ingredients if f" {name} " in f" {text} "]
-            recipe = data.Recipe(title=text, steps=[text], names=names)
+            names = sorted((n for n in self.inputs.labels.ingredients if f" {n} " in f" {text} "), key=text.index)
+            recipe = data.Recipe(title=text, steps=names or [text], names=names)
         return self.embed_recipes([recipe], cache=False)
 
     def save_collection(self, recipes: Sequence[data.Recipe], path: Path) -> None:

@@ -633,6 +633,8 @@ def test_the_demo_dishes_are_learnt(tmp_path):
     drawing_off = {f"w_{name}": 0 for name in LOSSES[3:]}
     there, back, _ = rdegan.train(replace(rdegan.DEMO, out=str(tmp_path), **drawing_off))["retrieval"]
     assert min(there["R@1"], back["R@1"]) > 90
+    trained, recipes = rdegan.load(tmp_path), data.read_recipes(evaluate.demo_set("dishes"), 50)
+    assert sum(trained.search(text=recipe.title, top=1)[0]["id"] == recipe.id for recipe in recipes) > 30
 
 
 @pytest.mark.parametrize("frozen", [False, True])
