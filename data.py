@@ -706,7 +706,7 @@ def find_photos(splits: dict[str, Sentences], folder: Path | str) -> dict[str, l
     return {split: [p if isinstance(state.get(p), str) else None for p in paths] for split, paths in named.items()}
 
 
-# ----------------------------------- ------------ The feature cache -------------------------------------------------
+# ------------------------------------------------ The feature cache -------------------------------------------------
 
 
 def cache_folder() -> Path:

@@ -131,6 +131,7 @@ DISH_SHAPE = {
     "plate": ["round", "square"], "glaze": ["white", "skyblue", "silver"],
     "table": ["black", "navy", "teal", "slategray"], "x": ["12", "16", "20"], "y": ["12", "16", "20"],
 }  # fmt: skip
+DISH_CHOICES = [*DISH_MEANING.values(), *DISH_SHAPE.values()]  # for each argument of `draw_dish`
 COLOURS = {
     "red": ("#e83030", "roter"),
     "green": ("#30d040", "grüner"),
@@ -355,8 +356,8 @@ def nearest(image: Image.Image, candidates: Sequence[Image.Image]) -> int:
 
 
 def is_dish(photo: Path) -> bool:
-    choices, values = [*DISH_MEANING.values(), *DISH_SHAPE.values()], photo.stem.split("-")
-    return len(values) == len(choices) and all(value in allowed for value, allowed in zip(values, choices))
+    values = photo.stem.split("-")
+    return len(values) == len(DISH_CHOICES) and all(value in allowed for value, allowed in zip(values, DISH_CHOICES))
 
 
 def swap_scores(swaps: Sequence[Image.Image], meanings: Sequence[Path], shapes: Sequence[Path]) -> data.Row:
@@ -364,11 +365,11 @@ def swap_scores(swaps: Sequence[Image.Image], meanings: Sequence[Path], shapes: 
 
     An attribute is right if, of the true dish drawn with each of its possible values, the true value is nearest.
     """
-    choices, cut = [*DISH_MEANING.values(), *DISH_SHAPE.values()], len(DISH_MEANING)
-    right = np.zeros((len(swaps), len(choices)), bool)
+    cut = len(DISH_MEANING)
+    right = np.zeros((len(swaps), len(DISH_CHOICES)), bool)
     for row, (swap, meaning, shape) in enumerate(zip(swaps, meanings, shapes)):
         truth = meaning.stem.split("-")[:cut] + shape.stem.split("-")[cut:]
-        for i, values in enumerate(choices):
+        for i, values in enumerate(DISH_CHOICES):
             variants = [[*truth[:i], value, *truth[i + 1 :]] for value in values]
             drawn = [draw_dish(*variant).resize(swap.size) for variant in variants]
             right[row, i] = values[nearest(swap, drawn)] == truth[i]

@@ -680,7 +680,7 @@ class Pairs:
         self.paths, self.counts = list(itertools.chain(*photos)), torch.tensor(list(map(len, photos)))
         self.firsts = self.counts.cumsum(0) - self.counts
         self.photos, self.texts = inputs.photos(self.paths), inputs.recipes(recipes)
-        self.pixels = data.photo_pixels(self.paths, self.cfg.photo_size) if self.cfg.draws else None
+        self.pixels = data.photo_pixels(self.paths, self.cfg.photo_size) if training and self.cfg.draws else None
         classes = ([self.labels.titles[b] for b in title_bigrams(r) if b in self.labels.titles] for r in recipes)
         self.title_class = torch.tensor([min(found, default=0) for found in classes])  # the most frequent bigram
 
@@ -742,7 +742,7 @@ class RDEGAN:
     def __init__(self, model: Model, inputs: Inputs, folder: Path) -> None:
         self.model = model.to(data.DEVICE).to(memory_format=torch.channels_last)
         self.inputs, self.folder = inputs, folder
-        self.collection, self.fingerprint = functools.cache(self.read_collection), evaluate.weights_digest(model)
+        self.collection = functools.cache(self.read_collection)
 
     def embed_photos(self, paths: Sequence[Path], cache: bool = True) -> Tensor:
         return embed(self.model, self.model.photo_encoder, self.inputs.photos(paths, cache))
@@ -777,7 +777,8 @@ class RDEGAN:
         file = self.folder / "collection.safetensors"
         if path:
             recipes = data.with_readable_photos(data.read_recipes(path))
-            name = data.digest(self.fingerprint, data.recipes_digest(recipes), [r.photos for r in recipes])
+            weights = evaluate.weights_digest(self.model)
+            name = data.digest(weights, data.recipes_digest(recipes), [r.photos for r in recipes])
             if not (file := data.cache_folder() / f"collections/{name}.safetensors").exists():
                 self.save_collection(recipes, file)
         vectors, record = data.load_tensors(file, "collection")
