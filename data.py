@@ -155,7 +155,8 @@ def fast_dtype() -> torch.dtype:
 
 
 def autocast() -> torch.autocast:
-    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=fast_dtype() == torch.bfloat16, cache_enabled=False)
+    reuse_casts = DEVICE.type == "cpu"  # a CUDA graph must record them
+    return torch.autocast(DEVICE.type, torch.bfloat16, fast_dtype() == torch.bfloat16, reuse_casts)
 
 
 def to_device(x: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ class Encoder:
 
         self.name, self.classes = name, transformers
         self.model = pretrained(transformers.AutoModel, name, dtype=dtype or data.fast_dtype())
-        self.model.eval().to(data.DEVICE)
+        self.model.eval().to(data.DEVICE, memory_format=torch.channels_last)  # twice as fast for a CNN
         self.two_towers = hasattr(self.model, "get_text_features")
 
     @functools.cached_property

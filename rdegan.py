@@ -9,7 +9,7 @@ python rdegan.py generate --run RUN (--photo FILE | --recipe FILE | --text "..."
 import functools
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -100,7 +100,7 @@ SIGLIP = "google/siglip-base-patch16-224"
 PAPER = Config()
 QUICK = replace(
     PAPER, preset="quick", cnn="small", photo_encoder=SIGLIP, text_encoder=SIGLIP, fields=FIELDS, width=768, size=64,
-    channels=64, kernel=3, map_channels=3, shape_noise=0.4, w_reconstruction=0.02, w_pixel=0.1,
+    channels=64, kernel=3, map_channels=3, shape_noise=0.4, w_alignment=0.001, w_reconstruction=0.02, w_pixel=0.1,
     softness=0.01, judge_swaps=True, judge_meaning=True, epochs=36, map_epochs=8, batch=256, drawn=16, lr=3e-5,
     gan_lr=6e-4, slow_after=0.8, dropout=0.5, drop_fields=0.15, hubs=0.7,
 )  # fmt: skip
@@ -120,8 +120,8 @@ def mlp(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def convolution(before: int, after: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
-    return nn.Sequential(nn.Conv2d(before, after, kernel, stride, kernel // 2), nn.GroupNorm(1, after), nn.ReLU(True))
+def normalised(convolution: nn.Conv2d) -> nn.Sequential:
+    return nn.Sequential(convolution, nn.GroupNorm(1, convolution.out_channels), nn.ReLU(True))
 
 
 class CNN(nn.Module):
@@ -139,7 +139,7 @@ class CNN(nn.Module):
         else:
             steps = [(3, c // 2, 2), (c // 2, c // 2, 1), (c // 2, c, 2)]  # channels in, channels out, stride
             steps += [] if cut else [(c, 2 * c, 2), (2 * c, 2 * c, 1)]
-            layers, self.channels = [convolution(*step) for step in steps], steps[-1][1]
+            layers, self.channels = [normalised(nn.Conv2d(a, b, 3, by, 1)) for a, b, by in steps], steps[-1][1]
         self.layers = nn.Sequential(*layers)
         self.mean = nn.Buffer(2 * torch.tensor([0.485, 0.456, 0.406])[:, None, None] - 1)  # ImageNet's, for [-1, 1]
         self.std = nn.Buffer(2 * torch.tensor([0.229, 0.224, 0.225])[:, None, None])
@@ -201,11 +201,22 @@ def joined(arrays: Sequence[np.ndarray]) -> Tensor:
 
 
 def last_state(lstm: nn.LSTM, items: Tensor, lengths: list[int]) -> Tensor:
-    """Run an LSTM over sequences that lie end to end in `items`. (items, width) -> (sequences, directions * width)"""
-    order = nn.utils.rnn.pack_sequence(list(torch.arange(len(items)).split(lengths)), enforce_sorted=False)
-    with torch.autocast(items.device.type, enabled=False):
-        _, (state, _) = lstm(nn.utils.rnn.PackedSequence(items.float()[data.to_device(order.data)], order.batch_sizes))
-    return torch.cat(list(state), 1)[data.to_device(order.unsorted_indices)]  # type: ignore[arg-type]
+    """Run an LSTM over sequences that lie end to end in `items`. (items, width) -> (sequences, directions * width)
+
+    A CPU runs padded sequences of like length five times faster than packed ones. Each direction is padded at the
+    end that it reads last, and its state is taken before it gets there.
+    """
+    sizes, states = torch.tensor(lengths), []
+    for rows in (order := sizes.argsort()).chunk(1 if items.is_cuda else 4):
+        time, columns = torch.arange(int(sizes[rows].max())), torch.arange(len(rows), device=items.device)
+        starts, spare, found = (sizes.cumsum(0) - sizes)[rows], len(time) - sizes[rows], []
+        for way, (first, last) in enumerate([(starts, sizes[rows] - 1), (starts - spare, spare)]):
+            if way == 0 or lstm.bidirectional:
+                with torch.autocast("cuda", enabled=False):  # cuDNN's float16 gradients could underflow
+                    outputs, _ = lstm(items.float()[data.to_device((first + time[:, None]) % len(items))])
+                found.append(outputs[data.to_device(last), columns].split(lstm.hidden_size, 1)[way])
+        states.append(torch.cat(found, 1))
+    return torch.cat(states)[data.to_device(order.argsort())]
 
 
 class Corrected(nn.Module):
@@ -265,11 +276,19 @@ class ShapeEncoder(nn.Module):
         return F.group_norm(self.head(self.cnn(images)), 1)  # normalised, or eq. 6 could be met by shrinking it
 
 
+class Doubling(nn.Conv2d):
+    """Repeat each pixel 2 x 2, then convolve. Summing the kernel over 2 x 2 instead is the same, for half the work."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        summed = F.avg_pool2d(self.weight, 2, stride=1, padding=1, divisor_override=1)
+        return F.conv_transpose2d(x, summed.flip(2, 3).transpose(0, 1), self.bias, 2, self.kernel_size[0] // 2)
+
+
 def upsampler(cfg: Config, doublings: int) -> nn.Sequential:
     """Features to an image in [-1, 1]. The last two doublings halve the channels."""
     widths, layers = [cfg.channels] * (doublings - 1) + [cfg.channels // 2, cfg.channels // 4], nn.Sequential()
     for before, after in itertools.pairwise(widths):
-        layers.extend([nn.Upsample(scale_factor=2), convolution(before, after, kernel=cfg.kernel)])
+        layers.extend([nn.Identity(), normalised(Doubling(before, after, cfg.kernel))])  # saved weights are numbered so
     return layers.extend(nn.Sequential(nn.Conv2d(widths[-1], 3, cfg.kernel, padding="same"), nn.Tanh()))
 
 
@@ -456,8 +475,17 @@ def reconstruction_loss(meaning_found: Tensor, meaning: Tensor, shape_found: Ten
 
 
 def total_loss(cfg: Config, losses: dict[str, Tensor]) -> Tensor:
-    """Eq. 7: the weighted sum."""
-    return torch.stack([getattr(cfg, f"w_{name}") * loss for name, loss in losses.items()]).sum()
+    """Eq. 7: the weighted sum. A term that was not computed counts as 0."""
+    L: dict[str, Any] = defaultdict(int, losses)
+    return (
+        cfg.w_class * L["class"]
+        + cfg.w_alignment * L["alignment"]
+        + cfg.w_triplet * L["triplet"]
+        + cfg.w_generation * L["generation"]
+        + cfg.w_disentangle * L["disentangle"]
+        + cfg.w_reconstruction * L["reconstruction"]
+        + cfg.w_pixel * L["pixel"]
+    )
 
 
 class Batch(NamedTuple):

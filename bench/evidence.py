@@ -2,19 +2,23 @@
 
 python -m bench.evidence dishes --out DIR
 python -m bench.evidence recipes --data PATH --out DIR
+python -m bench.evidence untrained --data PATH
 python -m bench.evidence photos --data MULTI30K --images DIR --out DIR
 
 Finished runs are reused and a killed one resumes, so the same command carries on.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import data
+import evaluate
 import mnmt
 import rdegan
 
@@ -60,16 +64,39 @@ def ladder(
 
 def dishes(out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> data.Row:
     """The losses, added one by one, on the drawn dishes; then stage 2 without eqs. 5 and 6, and both stages at once."""
-    rows = LADDER | {"no-eq-5-6": {"w_disentangle": 0, "w_reconstruction": 0}}
-    rows["at-once"] = {"first_shape": "map", "epochs": 4 * rdegan.DEMO.map_epochs, "map_epochs": 0}  # as many steps
+    at_once = {"first_shape": "map", "epochs": 4 * rdegan.DEMO.map_epochs, "map_epochs": 0}  # stage 2's many steps
+    whole_map = {"map_channels": 0, "shape_noise": 0}  # as in the paper
+    rows = LADDER | {"no-eq-5-6": {"w_disentangle": 0, "w_reconstruction": 0}, "at-once": at_once}
+    rows |= {"whole-map": whole_map, "whole-map-at-once": whole_map | at_once}
     return ladder(rdegan.DEMO, rows, out, only, seeds)
 
 
 def recipes(data_: data.DataFlag, out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> data.Row:
     """The same ladder on real recipes, scored on validation; then the paper's LSTMs, and each field alone."""
-    rows = LADDER | {"lstm": NO_DRAWING | {"text_encoder": "", "lr": 1e-3}}
+    rows = LADDER | {"alignment-as-paper": NO_DRAWING | {"w_alignment": rdegan.PAPER.w_alignment}}
+    rows["no-title"] = NO_DRAWING | {"fields": rdegan.PAPER.fields}
+    lstm = {"text_encoder": "", "width": 256, "word_width": 128, "epochs": 12, "batch": 128, "lr": 2e-3}
+    rows["lstm"] = rows["no-title"] | lstm
     rows |= {field: NO_DRAWING | {"fields": (field,)} for field in rdegan.FIELDS}
     return ladder(replace(rdegan.QUICK, data=str(data_), score="val"), rows, out, only, seeds)
+
+
+def untrained(data_: data.DataFlag, split: str = "val") -> data.Row:
+    """SigLIP as it comes: what a training run has to beat, and what cheaper ways of running it cost in recall."""
+    pairs, rows = data.by_split(data.read_pairs(data_))[split], []
+    for dtype, size in (torch.float32, 224), (torch.bfloat16, 224), (torch.bfloat16, 160):
+        encoder = evaluate.Encoder(rdegan.SIGLIP, dtype)
+        encoder.processor.size = {"height": size, "width": size}
+        resized = functools.partial(encoder.model.get_image_features, interpolate_pos_encoding=size != 224)
+        encoder.model.get_image_features = resized
+        inputs = rdegan.Inputs(replace(rdegan.QUICK, **NO_DRAWING), rdegan.derive_labels(pairs))
+        inputs.frozen = {rdegan.SIGLIP: encoder}.get  # type: ignore[assignment]
+        photos = inputs.photos([pair.photos[0] for pair in pairs])[:][:, 0]
+        texts = data.to_device(torch.stack([text.features for text in inputs.recipes(pairs)]))
+        for reads, vectors in {"title and ingredients": texts.sum(1), "title": texts[:, 0]}.items():
+            found = {f"R@1 {way['direction']}": way["R@1"] for way in evaluate.retrieval_scores(photos, vectors)[:2]}
+            rows.append({"precision": str(dtype), "pixels": size, "reads": reads} | found)
+    return {"split": split, "untrained": rows}
 
 
 def photos(data_: data.DataFlag, images: Path, out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> data.Row:
@@ -101,4 +128,4 @@ def photos(data_: data.DataFlag, images: Path, out: Path, only: tuple[str, ...] 
 
 
 if __name__ == "__main__":
-    data.main_of(__doc__, {"dishes": dishes, "recipes": recipes, "photos": photos})
+    data.main_of(__doc__, {"dishes": dishes, "recipes": recipes, "untrained": untrained, "photos": photos})
