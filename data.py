@@ -1,4 +1,4 @@
-"""Files in and out: readers, the feature cache and the run folder.
+"""Files in and out: the command line, the readers and the run folder.
 
 python data.py check PATH              what a recipe collection or a parallel text holds
 python data.py demo DIR                write the drawn demo sets, in the formats that the readers take
@@ -7,8 +7,10 @@ python data.py download multi30k DIR   fetch Multi30k's text
 
 import argparse
 import ast
+import atexit
 import csv
 import functools
+import gc
 import gzip
 import hashlib
 import importlib
@@ -87,6 +89,8 @@ def render(result: Row) -> str:
 
 def main_of(doc: str | None, commands: dict[str, Callable[..., Any]], presets: dict[str, Any] | None = None) -> None:
     """Run the command named on the command line, `train` by default. Its parameters are its flags."""
+    gc.set_threshold(200_000)  # importing transformers otherwise spends a second looking for garbage
+    atexit.register(gc.freeze)  # and so does leaving
     peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     peek.add_argument("--json", action="store_true")
     output, args = peek.parse_known_args()
@@ -202,6 +206,10 @@ def first_only(work: Callable[[], Row]) -> Row:
 # ------------------------------------------------- Text and photos --------------------------------------------------
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("CROSSMODAL_CACHE") or pooch.os_cache("crossmodal"))
+
+
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
@@ -305,7 +313,16 @@ def to_images(pixels: Tensor) -> list[Image.Image]:
 
 
 def file_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+    """Remembered while the file stays as it is. One just written could change again within a tick of the clock."""
+    status = os.stat(path)
+    stamp = time.time_ns() if time.time() - status.st_ctime < 2 else (status.st_ctime_ns, status.st_mtime_ns)
+    return bytes_digest(os.fspath(path), status.st_ino, stamp)
+
+
+@functools.cache
+def bytes_digest(path: str, *version: object) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return hashlib.sha256(file.read()).hexdigest()[:32]
 
 
 def photos_under(folder: Path) -> list[Path]:
@@ -331,6 +348,8 @@ class PhotoFinder:
 
     def __call__(self, name: str) -> Path:
         """The path need not exist."""
+        if os.path.isfile(path := self.folder / name):
+            return path
         plain = Path(re.sub(r"#\d+$", "", name).replace("\\", "/"))  # Ambiguous COCO's names end in #id
         if os.path.isfile(self.folder / plain):
             return self.folder / plain
@@ -410,30 +429,38 @@ def ingredient_names(recipe: Recipe) -> list[str]:
     return recipe.names
 
 
-@functools.cache
 def column(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def as_list(value: Any, separators: str = "\r\n") -> list[str]:
+@functools.lru_cache
+def columns_in(*names: str) -> list[str | None]:
+    """For each of `COLUMNS`, the name that it has among these."""
+    known = {column(name): name for name in names}
+    return [next((known[alias] for alias in aliases if alias in known), None) for aliases in COLUMNS.values()]
+
+
+def as_list(value: Any, separators: str = "\r") -> list[str]:
     """A field as a list of texts: from a list, a list written into a cell, or one item a line."""
-    if isinstance(value, str) and re.match(r"""\s*\[\s*[]'"‘’“”]""", value):
+    if isinstance(value, str) and "[" in value and re.match(r"""\s*\[\s*[]'"‘’“”]""", value):
         value = ast.literal_eval(value.strip())
-    if not isinstance(value, list):
-        value = [value] if isinstance(value, dict) else re.split(f"[{separators}]", "" if value is None else str(value))
-    texts = (item["text"] if isinstance(item, dict) else item for item in value if item is not None)
-    return [text for item in texts if (text := unicodedata.normalize("NFC", str(item)).strip())]
+    if not isinstance(value, list | dict):
+        value = "" if value is None else str(value)
+        for separator in separators:
+            value = value.replace(separator, "\n")
+        value = value.split("\n")
+    items = [value] if isinstance(value, dict) else value
+    texts = [str(item["text"] if isinstance(item, dict) else item).strip() for item in items if item is not None]
+    return [unicodedata.normalize("NFC", text) for text in texts if text]
 
 
 def to_recipe(row: Any, where: str, find: Callable[[str], Path]) -> Recipe:
     if not isinstance(row, dict):
         raise InputError(f"{where}: expected an object with a title, ingredients or instructions")
-    cells = {column(name): value for name, value in row.items()}
-    value = {name: next((cells[a] for a in aliases if a in cells), None) for name, aliases in COLUMNS.items()}
+    id_, title, ingredients, steps, photos, split = map(row.get, columns_in(*row))
     try:
-        id_, title, split = (" ".join(as_list(value[name])) for name in ("id", "title", "split"))
-        ingredients, steps = as_list(value["ingredients"]), as_list(value["steps"])
-        photos = as_list(value["photos"], "\r\n;|")
+        id_, title, split = " ".join(as_list(id_)), " ".join(as_list(title)), " ".join(as_list(split))
+        ingredients, steps, photos = as_list(ingredients), as_list(steps), as_list(photos, "\r;|")
     except (SyntaxError, ValueError, KeyError, RecursionError) as error:
         raise InputError(f"{where}: a list in this record cannot be read ({error!r})") from None
     if sum(map(len, [title, *ingredients, *steps])) > MAX_RECIPE:
@@ -636,10 +663,17 @@ def moses(language: str) -> tuple[Any, Any, Any]:
 
 def tokenise(line: str, language: str) -> str:
     """Lowercase, normalise and tokenise, as Multi30k's *.lc.norm.tok.* files are."""
-    normaliser, tokeniser, _ = moses(language)
     if "&apos;" in line or "&quot;" in line:  # tokenised already
         line = detokenise(line, language)
-    return tokeniser.tokenize(normaliser.normalize(unicodedata.normalize("NFC", line).lower()), return_str=True)
+    line = unicodedata.normalize("NFC", line).lower()
+    plain = re.match(r"(?:[a-zß-öø-ÿ]+,? (?=[a-zß-öø-ÿ]))*", line)[0]  # type: ignore[index]
+    return plain.replace(",", " ,") + by_moses(line[len(plain) :], language)  # Moses is slow, and endings repeat
+
+
+@functools.lru_cache(2**16)
+def by_moses(text: str, language: str) -> str:
+    normaliser, tokeniser, _ = moses(language)
+    return tokeniser.tokenize(normaliser.normalize(text), return_str=True)
 
 
 def detokenise(line: str, language: str) -> str:
@@ -648,7 +682,7 @@ def detokenise(line: str, language: str) -> str:
 
 def check_lengths(lines: Sequence[str], name: object) -> None:
     for number, line in enumerate(lines, 1):
-        if len(line) > 20 * MAX_WORDS or len(line.split()) > MAX_WORDS:
+        if len(line) > MAX_WORDS and (len(line) > 20 * MAX_WORDS or len(line.split()) > MAX_WORDS):
             raise InputError(f"{name}, line {number}: over {MAX_WORDS} words; put one sentence on each line")
 
 
@@ -705,86 +739,6 @@ def find_photos(splits: dict[str, Sentences], folder: Path | str) -> dict[str, l
     broken = [str(error) for error in state.values() if isinstance(error, InputError)]
     leave_out(broken, len(broken), len(state), folder)
     return {split: [p if isinstance(state.get(p), str) else None for p in paths] for split, paths in named.items()}
-
-
-# ------------------------------------------------ The feature cache -------------------------------------------------
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("CROSSMODAL_CACHE") or pooch.os_cache("crossmodal"))
-
-
-@dataclass
-class Features:
-    """Rows of a memory-mapped float16 file, read only when indexed."""
-
-    store: np.ndarray
-    rows: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return to_device(torch.from_numpy(np.take(self.store, self.rows[index], axis=0)))
-
-
-def cached(name: str, items: Sequence[T], compute: Callable[[Sequence[T]], Tensor], batch: int = 16) -> Features:
-    """`compute(items)` for photos (paths) or texts, each computed once, ever.
-
-    A row is filed under the digest of its item's content, in a folder named for the computation, so it cannot go
-    stale. Rows are written before their keys, so a kill loses one batch at most.
-    """
-    folder = cache_folder() / "features" / name
-    folder.mkdir(parents=True, exist_ok=True)
-    index, store, shape, lock = folder / "keys", folder / "rows.f16", folder / "shape.json", folder / "lock"
-    index.touch()
-    keys = in_threads(lambda item: file_digest(item) if isinstance(item, Path) else digest(item), items)
-
-    def rows() -> dict[str, int]:
-        return {key: row for row, key in reversed(list(enumerate(re.findall(".{32}", index.read_text()))))}
-
-    known = rows()
-    barrier()
-    missing = list({key: item for key, item in zip(keys, items) if key not in known}.items())
-    for part in progress(batched(missing, batch)[RANK::WORLD], f"Caching {len(missing)} features"):
-        with torch.no_grad():
-            values = compute([item for _, item in part]).half().cpu().numpy()
-        if not np.isfinite(values).all():
-            raise InputError(f"the encoder gave NaN or overflowed near {part[0][1]}")
-        with filelock.FileLock(lock), index.open("r+b") as key_file, store.open("ab") as row_file:
-            count = index.stat().st_size // 32
-            if count == 0:
-                write_lines(shape, [json.dumps(values.shape[1:])])
-            row_file.truncate(count * values[0].nbytes)
-            row_file.write(values.tobytes())
-            row_file.flush()
-            os.fsync(row_file.fileno())
-            key_file.seek(count * 32)
-            key_file.write("".join(key for key, _ in part).encode())
-    barrier()
-    known = rows()
-    size = (max(known.values()) + 1, *json.loads(shape.read_text()))
-    return Features(np.memmap(store, np.float16, "r", shape=size), np.array([known[key] for key in keys]))
-
-
-class PhotoFiles:
-    """Like `Features`, but of pixels, decoded whenever they are indexed."""
-
-    def __init__(self, paths: Sequence[Path], size: int) -> None:
-        self.paths, self.size = np.array(paths), size
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return read_pixels(self.paths[index].tolist(), self.size)
-
-
-def photo_pixels(paths: Sequence[Path], size: int, cache: bool = True) -> Features | PhotoFiles:
-    """Thumbnails are worth caching. Larger pixels would fill the disk."""
-    if cache and size <= 64:
-        return cached(f"pixels-{size}", paths, lambda part: read_pixels(part, size), 256)
-    return PhotoFiles(paths, size)
 
 
 # -------------------------------------------------- The run folder --------------------------------------------------

@@ -5,6 +5,7 @@ python diffusion_images.py generate [--data PATH] [--model ID_OR_FOLDER] --out D
 python diffusion_images.py convert [--data PATH --images DIR] [--model ID_OR_FOLDER] --out DIR   from photos too
 """
 
+import functools
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -142,11 +143,22 @@ def learn_tokenizer(captions: list[str]) -> Any:
     return tokenizer
 
 
+def training_step(model: LatentDiffusion, optimiser: torch.optim.Optimizer, loss_of: Callable[[], Tensor]) -> Tensor:
+    with data.autocast():
+        loss = loss_of()
+    optimiser.zero_grad()
+    loss.backward()
+    data.average_gradients(model.parameters())
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimiser.step()
+    return loss.detach()
+
+
 def fit(cfg: Training, model: LatentDiffusion, photos: Sequence[Path], tokens: Tensor, blank: Tensor) -> list[data.Row]:
     """Train the autoencoder; then freeze it, and train the rest in its latent space."""
     optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99), fused=True)  # skips what has no gradient
     run = data.Checkpoint(Path(cfg.out), cfg.seed, model=model, optimiser=optimiser)
-    images = data.photo_pixels(photos, cfg.size)
+    images = evaluate.photo_pixels(photos, cfg.size)
 
     def descend(stage: str, epochs: int, loss_of: Callable[[Tensor], Tensor]) -> None:
         for epoch, order in run.epochs(stage, epochs):
@@ -154,14 +166,7 @@ def fit(cfg: Training, model: LatentDiffusion, photos: Sequence[Path], tokens: T
             for step, rows in enumerate(batches):
                 done = (epoch + (step + 0.5) / len(batches)) / epochs
                 optimiser.param_groups[0]["lr"] = cfg.lr * min(done / 0.03, (1 + math.cos(math.pi * done)) / 2)
-                with data.autocast():
-                    loss = loss_of(rows)
-                optimiser.zero_grad()
-                loss.backward()
-                data.average_gradients(model.parameters())
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimiser.step()
-                losses.append(loss.detach())
+                losses.append(training_step(model, optimiser, functools.partial(loss_of, rows)))
             run.log(stage, epoch, {"loss": torch.stack(losses).mean()})
 
     descend("autoencoder", cfg.vae_epochs, lambda rows: model.autoencoder_loss(images[rows.numpy()].float()))
@@ -183,9 +188,7 @@ def fit(cfg: Training, model: LatentDiffusion, photos: Sequence[Path], tokens: T
 def train(cfg: Training) -> data.Row:
     """Train on the captioned photos of the training split, or resume."""
     if not cfg.data:
-        folder = evaluate.demo_set(
-            "scenes-complete"
-        )  # captions that left objects out would teach the model to add clutter
+        folder = evaluate.demo_set("scenes-complete")  # captions that left objects out would teach it to add clutter
         cfg = replace(cfg, data=str(folder), images=str(folder / "images"))
     jobs, out = read_jobs(cfg.data, cfg.images, cfg.src, ["train"], with_photos=True), Path(cfg.out)
     with data.claim(out, "config.json", asdict(cfg) | {"contents": jobs_digest(jobs)}):
@@ -194,9 +197,8 @@ def train(cfg: Training) -> data.Row:
         tokenizer = learn_tokenizer([job.prompt for job in jobs])
         note_cut_prompts(tokenizer, jobs)
         prompts = ["", *(job.prompt for job in jobs)]
-        tokens = data.to_device(
-            tokenizer(prompts, padding="max_length", truncation=True, return_tensors="pt").input_ids
-        )
+        tokens = tokenizer(prompts, padding="max_length", truncation=True, return_tensors="pt").input_ids
+        tokens = data.to_device(tokens)
         torch.manual_seed(cfg.seed)
         model = LatentDiffusion(cfg, tokenizer).to(data.DEVICE)
         history = fit(cfg, model, [job.photo for job in jobs if job.photo], tokens[1:], tokens[0])
@@ -245,9 +247,7 @@ def jobs_digest(jobs: Sequence[Job]) -> str:
 def note_cut_prompts(tokenizer: Any, jobs: Sequence[Job]) -> None:
     for job, ids in zip(jobs, tokenizer([job.prompt for job in jobs], verbose=False)["input_ids"]):
         if len(ids) > tokenizer.model_max_length:
-            data.note(
-                f"{job.name}: the model reads only {tokenizer.model_max_length} of this sentence's {len(ids)} tokens"
-            )
+            data.note(f"{job.name}: the model reads only {tokenizer.model_max_length} of its {len(ids)} tokens")
 
 
 def load(cfg: Config, converting: bool) -> Any:
@@ -328,9 +328,7 @@ def make_images(cfg: Config, converting: bool) -> data.Row:
     if cfg.images and out.resolve().is_relative_to(Path(cfg.images).resolve()):
         raise data.InputError(f"{out} lies among the original photos; choose another --out")
     if cfg.model == DEMO.model and not Path(cfg.model, "results.json").exists():
-        raise data.InputError(
-            f"{cfg.model} is not trained yet: run this script without arguments first, or pass --model"
-        )
+        raise data.InputError(f"{cfg.model} is not trained yet: run this script alone first, or pass --model")
     jobs, pipeline = read_jobs(cfg.data, cfg.images, cfg.src, cfg.splits, converting), load(cfg, converting)
     settings = asdict(cfg) | {"converting": converting, "contents": jobs_digest(jobs)}
     settings["weights"] = evaluate.weights_digest(pipeline.unet)

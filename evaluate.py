@@ -1,4 +1,4 @@
-"""Measuring: frozen encoders, drawn sets whose truth is known, scores, and the figures that show them.
+"""Measuring: frozen encoders and their cache, drawn sets whose truth is known, scores, and figures.
 
 python evaluate.py retrieval PHOTOS.npy RECIPES.npy   MedR and recall, both ways
 python evaluate.py fid DIR DIR                        Fréchet distance between two folders of images
@@ -10,14 +10,16 @@ python evaluate.py clipscore CAPTIONS IMAGES          how well images fit their 
 import functools
 import itertools
 import json
+import os
 import random
 import re
 import tempfile
 import textwrap
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -37,7 +39,7 @@ else:
 INCEPTION = "timm/inception_v3.tv_in1k"
 CLIP = "openai/clip-vit-base-patch32"
 
-# ------------------------------------- Frozen models that read photos and text --------------------------------------
+# ---------------------------- Frozen models that read photos and text, and their cache -----------------------------
 
 
 def pretrained(loader: Any, name: str, **options: Any) -> Any:
@@ -118,6 +120,80 @@ class Encoder:
         """Changes whenever the features would."""
         preprocessing = self.processor.to_dict() if side == "photos" else self.tokenizer("A pinch of Sél")["input_ids"]
         return data.digest(weights_digest(self.model), preprocessing)
+
+
+@dataclass
+class Features:
+    """Rows of a memory-mapped float16 file, read only when indexed."""
+
+    store: np.ndarray
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return data.to_device(torch.from_numpy(np.take(self.store, self.rows[index], axis=0)))
+
+
+def cached(name: str, items: Sequence[Any], compute: Callable[[Sequence[Any]], Tensor], batch: int = 16) -> Features:
+    """`compute(items)` for photos (paths) or texts, each computed once, ever.
+
+    A row is filed under the digest of its item's content, in a folder named for the computation, so it cannot go
+    stale. Rows are written before their keys, so a kill loses one batch at most.
+    """
+    folder = data.cache_folder() / "features" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    index, store, shape, lock = folder / "keys", folder / "rows.f16", folder / "shape.json", folder / "lock"
+    index.touch()
+    keys = data.in_threads(lambda item: data.file_digest(item) if isinstance(item, Path) else data.digest(item), items)
+
+    def rows() -> dict[str, int]:
+        return {key: row for row, key in reversed(list(enumerate(re.findall(".{32}", index.read_text()))))}
+
+    known = rows()
+    data.barrier()
+    missing = list({key: item for key, item in zip(keys, items) if key not in known}.items())
+    mine = data.batched(missing, batch)[data.RANK :: data.WORLD]
+    for part in data.progress(mine, f"Caching {len(missing)} features"):
+        with torch.no_grad():
+            values = compute([item for _, item in part]).half().cpu().numpy()
+        if not np.isfinite(values).all():
+            raise data.InputError(f"the encoder gave NaN or overflowed near {part[0][1]}")
+        with filelock.FileLock(lock), index.open("r+b") as key_file, store.open("ab") as row_file:
+            count = index.stat().st_size // 32
+            if count == 0:
+                data.write_lines(shape, [json.dumps(values.shape[1:])])
+            row_file.truncate(count * values[0].nbytes)
+            row_file.write(values.tobytes())
+            row_file.flush()
+            os.fsync(row_file.fileno())
+            key_file.seek(count * 32)
+            key_file.write("".join(key for key, _ in part).encode())
+    data.barrier()
+    known = rows()
+    size = (max(known.values()) + 1, *json.loads(shape.read_text()))
+    return Features(np.memmap(store, np.float16, "r", shape=size), np.array([known[key] for key in keys]))
+
+
+class PhotoFiles:
+    """Like `Features`, but of pixels, decoded whenever they are indexed."""
+
+    def __init__(self, paths: Sequence[Path], size: int) -> None:
+        self.paths, self.size = np.array(paths), size
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return data.read_pixels(self.paths[index].tolist(), self.size)
+
+
+def photo_pixels(paths: Sequence[Path], size: int, cache: bool = True) -> Features | PhotoFiles:
+    """Thumbnails are worth caching. Larger pixels would fill the disk."""
+    if cache and size <= 64:
+        return cached(f"pixels-{size}", paths, lambda part: data.read_pixels(part, size), 256)
+    return PhotoFiles(paths, size)
 
 
 # --------------------------- The demo sets, drawn from a seed so that the truth is known ----------------------------
@@ -239,6 +315,11 @@ def demo_set(name: str, root: Path | None = None) -> Path:
 # ----------------------------------------------------- Retrieval -----------------------------------------------------
 
 
+def dot_products(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b.T in float32, without gradients. On AMD processors oneDNN is up to twice as fast as torch's default."""
+    return F.linear(a.to_mkldnn(), b).to_dense() if a.is_cpu and torch.backends.mkldnn.is_available() else a @ b.T
+
+
 def ranks(photos: Tensor, recipes: Tensor) -> Tensor:
     """(2, pairs): each photo's rank for its recipe, then each recipe's for its photo. By cosine, from 1.
 
@@ -248,7 +329,7 @@ def ranks(photos: Tensor, recipes: Tensor) -> Tensor:
     true = (photos * recipes).sum(1) - 1e-6
     counts = photos.new_zeros(2, len(photos))
     for i, j in itertools.product([slice(s, s + 2048) for s in range(0, len(photos), 2048)], repeat=2):
-        similarity = photos[i] @ recipes[j].T
+        similarity = dot_products(photos[i], recipes[j])
         if i == j:
             similarity.fill_diagonal_(2)  # the true match always counts
         counts[0, i] += torch.ge(similarity, true[i, None], out=torch.empty_like(similarity)).sum(1)
@@ -279,17 +360,22 @@ def retrieval_scores(photos: Tensor, recipes: Tensor, pool: int = 1000, seed: in
 # -------------------------------------------------- Generated images --------------------------------------------------
 
 
-def frechet_distance(a: Tensor, b: Tensor) -> float:
+def frechet_distance(first: Tensor, second: Tensor) -> float:
     """‖μa - μb‖² + tr(Σa + Σb - 2 √(Σa Σb)) for (samples, width) features, in float64.
 
-    With Σ = RᵀR, the trace of the root is the sum of the singular values of Ra Rbᵀ: real and exact, at any rank.
+    With Σa = RᵀR, Σa Σb has the eigenvalues of the symmetric R Σb Rᵀ, so the trace of its root is real at any rank.
     """
-    if min(len(a), len(b)) < 2:
+    if min(len(first), len(second)) < 2:
         raise data.InputError("FID needs at least two images on each side")
-    a, b = a.double().cpu(), b.double().cpu()
-    ra, rb = (torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in (a, b))
-    spread = ra.square().sum() + rb.square().sum() - 2 * torch.linalg.svdvals(ra @ rb.T).sum()
-    return float((a.mean(0) - b.mean(0)).square().sum() + spread)
+    a, b = first.cpu().numpy(), second.cpu().numpy()
+    gap, (sigma_a, sigma_b) = a.mean(0, np.float64) - b.mean(0, np.float64), (np.cov(x.T) for x in (a, b))
+    if len(a) <= len(sigma_a):
+        root = (a - a.mean(0, np.float64)) / (len(a) - 1) ** 0.5
+    else:
+        values, vectors = np.linalg.eigh(sigma_a)
+        root = (vectors * values.clip(0) ** 0.5).T
+    shared = (np.linalg.eigvalsh(root @ sigma_b @ root.T).clip(0) ** 0.5).sum()
+    return max(0.0, float(gap @ gap + sigma_a.trace() + sigma_b.trace() - 2 * shared))
 
 
 def fid_features(encoder: Encoder, images: Sequence[Image.Image | Path]) -> Tensor:

@@ -496,9 +496,8 @@ def beam_search(model: Model, source: Tensor, photos: Iterable[tuple[Tensor, Ten
         best_score[active[better]] = ended[better]
         best[active[better], : length - 1] = tokens[better, which[better], 1:]
 
-        scores, chosen = (
-            next_scores[..., 1:].flatten(1).topk(min(beam, hypotheses * next_words.shape[1]))
-        )  # (sentences, beam)
+        continued = next_scores[..., 1:].flatten(1)  # (sentences, hypotheses * words)
+        scores, chosen = continued.topk(min(beam, continued.shape[1]))
         going = torch.nonzero((scores[:, 0] / limit**penalty > best_score[active]) & (length < limit))[:, 0]
         parents = (going[:, None] * hypotheses + chosen[going] // next_words.shape[1]).flatten()
         words = next_words.view(count, -1).gather(1, chosen)[going]
@@ -523,7 +522,7 @@ def likeliest_words(hidden: Tensor, embedding: Tensor, count: int) -> tuple[Tens
     """For each hypothesis: the log-probabilities of END and of the `count` likeliest words, and those words."""
     scores, words = [], []
     for part in hidden.split(len(hidden) if hidden.is_cuda else 256):
-        log_p = (part @ embedding.T).log_softmax(1)  # (hypotheses, vocabulary)
+        log_p = evaluate.dot_products(part, embedding).log_softmax(1)  # (hypotheses, vocabulary)
         top, found = largest(log_p[:, UNKNOWN + 1 :], min(count, len(embedding) - UNKNOWN - 1))
         scores.append(torch.cat([log_p[:, END, None], top], 1))
         words.append(found + UNKNOWN + 1)
@@ -584,11 +583,11 @@ class Translator:
     def image_encoder(self) -> evaluate.Encoder:
         return evaluate.Encoder(self.cfg.encoder)
 
-    def patches(self, paths: Sequence[Path]) -> data.Features:
+    def patches(self, paths: Sequence[Path]) -> evaluate.Features:
         pixels = self.cfg.encoder == "pixels"
         encode = pixel_patches if pixels else self.image_encoder.patches
         name = "pixels" if pixels else self.image_encoder.identity("photos")
-        return data.cached(f"patches-{name}", paths, lambda part: encode(data.in_threads(data.read_photo, part)))
+        return evaluate.cached(f"patches-{name}", paths, lambda part: encode(data.in_threads(data.read_photo, part)))
 
     def corpus(self, source: list[str], target: list[str], photos: Sequence[Path | None] = ()) -> Corpus:
         sides = [[" ".join(line.split()) for line in side] for side in (hide(self.cfg, source), target)]

@@ -659,26 +659,31 @@ class Inputs:
         self.cfg, self.labels, self.idf = cfg, labels, np.array([0, *labels.idf], np.float32)
         self.frozen = functools.cache(evaluate.Encoder)
 
+    def features(self, encoder: evaluate.Encoder, side: Any, items: Sequence[Any], cache: bool) -> Any:
+        """A frozen encoder's vector for each of some "photos" or "texts"."""
+
+        def of_photos(paths: Sequence[Path]) -> Tensor:
+            return encoder.photos(data.in_threads(data.read_photo, paths))[:, None]
+
+        compute, batch = (of_photos, 8) if side == "photos" else (encoder.texts, 32)
+        if cache:
+            return evaluate.cached(f"{side}-{encoder.identity(side)}", items, compute, batch)
+        return torch.cat([compute(part) for part in data.batched(items, batch)])
+
     def photos(self, paths: Sequence[Path], cache: bool = True) -> Any:
         """Something to index with rows: frozen features, or pixels."""
         if not self.cfg.photo_encoder:
-            return data.photo_pixels(paths, self.cfg.photo_size, cache)
-        encoder = self.frozen(self.cfg.photo_encoder)
-
-        def compute(part: Sequence[Path]) -> Tensor:
-            return encoder.photos(data.in_threads(data.read_photo, part))[:, None]
-
-        return data.cached(f"photos-{encoder.identity('photos')}", paths, compute, 8) if cache else compute(paths)
+            return evaluate.photo_pixels(paths, self.cfg.photo_size, cache)
+        return self.features(self.frozen(self.cfg.photo_encoder), "photos", paths, cache)
 
     def recipes(self, recipes: Sequence[data.Recipe], cache: bool = True) -> list[Text]:
         if not self.cfg.text_encoder:
             return [Text(self.sequences(recipe), self.idf[:0], torch.empty(0)) for recipe in recipes]
-        encoder = self.frozen(self.cfg.text_encoder)
         texts = [x.lower() if name in self.cfg.fields else "" for r in recipes for name, x in field_texts(r).items()]
         short = [text for i, text in enumerate(texts) if FIELDS[i % 3] != "steps"]
-        name = f"texts-{encoder.identity('texts')}" if cache else ""
-        features = data.cached(name, short, encoder.texts, 32)[:] if cache else encoder.texts(short)
-        features = (features.cpu().float() * torch.tensor(list(map(bool, short)))[:, None]).split(2)
+        given = torch.tensor(list(map(bool, short)))
+        found = self.features(self.frozen(self.cfg.text_encoder), "texts", list(filter(None, short)) or [""], cache)
+        features = (found[:].cpu().float()[given.cumsum(0) - 1] * given[:, None]).split(2)  # zero for an empty text
         bags = data.batched([self.bag(text, BAG_WEIGHTS[i % 3]) for i, text in enumerate(texts)], 3)
         return [Text([ids for ids, _ in bag], np.concatenate([w for _, w in bag]), x) for bag, x in zip(bags, features)]
 
@@ -708,7 +713,7 @@ class Pairs:
         self.paths, self.counts = list(itertools.chain(*photos)), torch.tensor(list(map(len, photos)))
         self.firsts = self.counts.cumsum(0) - self.counts
         self.photos, self.texts = inputs.photos(self.paths), inputs.recipes(recipes)
-        self.pixels = data.photo_pixels(self.paths, self.cfg.photo_size) if training and self.cfg.draws else None
+        self.pixels = evaluate.photo_pixels(self.paths, self.cfg.photo_size) if training and self.cfg.draws else None
         classes = ([self.labels.titles[b] for b in title_bigrams(r) if b in self.labels.titles] for r in recipes)
         self.title_class = torch.tensor([min(found, default=0) for found in classes])  # the most frequent bigram
 
@@ -812,15 +817,18 @@ class RDEGAN:
         vectors, record = data.load_tensors(file, "collection")
         return {name: x.to(data.DEVICE).float() for name, x in vectors.items()}, record["entries"]
 
-    def search(self, among: Path | str | None = None, top: int = 5, **query: Any) -> list[data.Row]:
-        """The recipes nearest to `photo=`, or the photos nearest to `recipe=` or `text=`."""
-        of_photo = bool(query.get("photo"))
-        vector = self.model.searchable(self.meaning(**query), of_photo)[0]
-        (vectors, entries), side = self.collection(among), "recipes" if of_photo else "photos"
+    def nearest(self, embeddings: Tensor, of_photos: bool, among: Path | str | None = None, top: int = 5) -> list[Any]:
+        """For each photo's embedding the nearest recipes, or for each recipe's the nearest photos."""
+        (vectors, entries), side = self.collection(among), "recipes" if of_photos else "photos"
         if side not in vectors or top < 1:
             raise data.InputError("--top must be at least 1" if top < 1 else f"{among}: has no photos to search")
-        scores, found = (vectors[side] @ vector).topk(min(top, len(entries[side])))
-        return [{"score": score, **entries[side][i]} for score, i in zip(scores.tolist(), found.tolist())]
+        queries, top = self.model.searchable(embeddings, of_photos), min(top, len(entries[side]))
+        best = (pair for part in queries.split(256) for pair in zip(*(part @ vectors[side].T).topk(top)))
+        return [[{"score": s, **entries[side][i]} for s, i in zip(scores.tolist(), at.tolist())] for scores, at in best]
+
+    def search(self, among: Path | str | None = None, top: int = 5, **query: Any) -> list[data.Row]:
+        """The recipes nearest to `photo=`, or the photos nearest to `recipe=` or `text=`."""
+        return self.nearest(self.meaning(**query), bool(query.get("photo")), among, top)[0]
 
     @torch.no_grad()
     def draw(self, meanings: Tensor, shapes: Sequence[Path], stage: int = 0) -> list[Image.Image]:
@@ -851,9 +859,8 @@ class RDEGAN:
             titles = self.embed_recipes([data.Recipe(title=r.title) for r in recipes])
             results["retrieval from titles alone"] = retrieval(self.model, V, titles)[:2]
         if self.model.painters:
-            results["generation"] = evaluate.generation_scores(
-                self.draw, len(self.model.painters), V, R, pairs.paths, fid
-            )
+            stages = len(self.model.painters)
+            results["generation"] = evaluate.generation_scores(self.draw, stages, V, R, pairs.paths, fid)
         if out:
             evaluate.save_retrieval(self.model.searchable(V, True), self.model.searchable(R, False), recipes, out)
         if out and self.model.painters:
@@ -864,8 +871,8 @@ class RDEGAN:
 
     def test(self, path: Path | str, split: str = "test", out: Path | None = None) -> data.Row:
         """Score a split of any collection, or "all" of it."""
-        recipes = [recipe for recipe in data.read_pairs(path) if split in (recipe.split, "all")]
-        if not recipes:
+        recipes = data.read_pairs(path)
+        if not (recipes := recipes if split == "all" else data.by_split(recipes).get(split, [])):
             raise data.InputError(f"{path}: has no {split} recipes; --split all scores every recipe")
         return {"split": split} | self.score(recipes, out)
 

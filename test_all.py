@@ -31,7 +31,7 @@ import diffusion_images
 import evaluate
 import mnmt
 import rdegan
-from bench import peers
+from bench import peers, plain
 
 ROOT = Path(__file__).parent
 ON_CPU = data.DEVICE.type == "cpu"
@@ -294,6 +294,13 @@ def test_tokenising_follows_multi30k_and_is_safe_to_repeat():
     assert data.tokenise("The man’s\u00a0dog,\t“Rex”, runs.", "en") == expected == data.tokenise(expected, "en")
 
 
+@pytest.mark.parametrize("language", ["en", "de", "fr"])
+def test_passing_plain_words_by_moses_changes_nothing(language):
+    pieces, rng = ["a ", "dog ", "no", "é", "ß", "b, ", ". ", "\u00a0", *".,'\" 5’():%-…&s"], np.random.default_rng(0)
+    for line in ("".join(rng.choice(pieces, rng.integers(1, 10))) for _ in range(1000)):
+        assert data.tokenise(line, language) == plain.tokenised([line], language)[0]
+
+
 def multi30k_like(root):
     for split, (language, line) in itertools.product(
         ("train", "val"), {"en": "A Dog.", "de": "Ein Hund.", "fr": "Un chien."}.items()
@@ -346,7 +353,7 @@ def test_download_checks_its_files(tmp_path, monkeypatch):
     assert not list((tmp_path / "bad").iterdir())
 
 
-# ----------------------------------------- data.py: the cache and run folders -----------------------------------------
+# ----------------------------------------- The feature cache, and run folders -----------------------------------------
 
 
 def test_the_cache_follows_content_and_survives_a_torn_write(tmp_path):
@@ -357,14 +364,23 @@ def test_the_cache_follows_content_and_survives_a_torn_write(tmp_path):
         return torch.tensor([[data.read_photo(path).getpixel((0, 0))[0], 1.0] for path in paths])
 
     a, b = photo(tmp_path / "a.png", (10, 0, 0)), photo(tmp_path / "b.png", (20, 0, 0))
-    assert data.cached("red", [a, b, a], red)[:][:, 0].tolist() == [10, 20, 10]
+    assert evaluate.cached("red", [a, b, a], red)[:][:, 0].tolist() == [10, 20, 10]
     for name, torn in {"rows.f16": b"\1\2\3\4\5\6", "keys": b"0123"}.items():
         with (data.cache_folder() / "features/red" / name).open("ab") as file:
             file.write(torn)
     photo(a, (30, 0, 0))
-    features = data.cached("red", [b, a], red)
+    features = evaluate.cached("red", [b, a], red)
     assert features[:][:, 0].tolist() == [20, 30] and computed == ["a", "b", "a"]
     assert isinstance(features.store, np.memmap) and features.store.dtype == np.float16
+
+
+def test_a_digest_is_remembered_only_until_the_file_changes(tmp_path, monkeypatch):
+    path, later = write(tmp_path / "f", "one"), data.time.time() + 60
+    monkeypatch.setattr(data.time, "time", lambda: later)
+    before, reads = data.file_digest(path), data.bytes_digest.cache_info().misses
+    assert data.file_digest(path) == before and data.bytes_digest.cache_info().misses == reads
+    os.utime(write(path, "two"), (0, 0))
+    assert data.file_digest(path) == hashlib.sha256(b"two").hexdigest()[:32]
 
 
 def test_an_encoder_is_known_by_its_weights(tiny_clip):
@@ -555,10 +571,18 @@ def test_the_losses_by_hand():
     )
 
 
-def test_last_state_equals_one_sequence_at_a_time():
-    lstm, items = torch.nn.LSTM(3, 2, bidirectional=True).to(data.DEVICE), torch.randn(9, 3, device=data.DEVICE)
-    expected = torch.stack([lstm(part)[1][0].flatten() for part in items.split([2, 4, 3])])
-    assert torch.allclose(rdegan.last_state(lstm, items, [2, 4, 3]), expected, atol=1e-3)
+@pytest.mark.parametrize("both_ways", [False, True])
+def test_last_state_equals_one_sequence_at_a_time(both_ways):
+    lstm, lengths = torch.nn.LSTM(3, 2, bidirectional=both_ways).to(data.DEVICE), torch.randint(1, 9, (19,)).tolist()
+    items = torch.randn(sum(lengths), 3, device=data.DEVICE)
+    expected = torch.stack([lstm(part)[1][0].flatten() for part in items.split(lengths)])
+    assert torch.allclose(rdegan.last_state(lstm, items, lengths), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("kernel", [1, 3, 5])
+def test_doubling_equals_repeating_then_convolving(kernel):
+    layer, x = rdegan.Doubling(3, 4, kernel), torch.randn(2, 3, 5, 6)
+    assert torch.allclose(layer(x), peers.repeat_then_convolve(layer, x), atol=1e-5)
 
 
 def dish_model(cfg):
@@ -635,6 +659,12 @@ def test_the_demo_dishes_are_learnt(tmp_path):
     assert min(there["R@1"], back["R@1"]) > 90
     trained, recipes = rdegan.load(tmp_path), data.read_recipes(evaluate.demo_set("dishes"), 50)
     assert sum(trained.search(text=recipe.title, top=1)[0]["id"] == recipe.id for recipe in recipes) > 30
+    photos = [recipe.photos[0] for recipe in recipes]
+    together = trained.nearest(trained.embed_photos(photos, cache=False), of_photos=True, top=1)
+    assert [found[0]["id"] for found in together] == [trained.search(photo=photo)[0]["id"] for photo in photos]
+    rows = [json.dumps({"title": r.title, "image": str(r.photos[0]), "split": "train"}) for r in recipes]
+    only_train = write(tmp_path / "only-train.jsonl", "\n".join(rows))
+    assert [trained.test(only_train, split)["pairs"] for split in ("train", "val", "all")] == [45, 5, 50]
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -914,10 +944,10 @@ def test_paper_output_equals_a_plain_pipeline_call(drawing, converting):
     kind = diffusers.StableDiffusionImg2ImgPipeline if converting else diffusers.StableDiffusionPipeline
     options = {"image": Image.open(Path(drawing.images, "val1.png"))} if converting else {}
     generator = torch.Generator().manual_seed(int(ours.text["seed"]))
-    plain = kind.from_pretrained(drawing.model).to(data.DEVICE)(
+    usual = kind.from_pretrained(drawing.model).to(data.DEVICE)(
         data.read_lines(folder / "val.en")[1], generator=generator, **options
     )
-    assert np.abs(np.asarray(ours, int) - np.asarray(plain.images[0])).max() <= (1 if ON_CPU else 8)  # rounding
+    assert np.abs(np.asarray(ours, int) - np.asarray(usual.images[0])).max() <= (1 if ON_CPU else 8)  # rounding
 
 
 def test_an_image_does_not_depend_on_batch_or_restarts(drawing, tmp_path):
@@ -976,6 +1006,27 @@ def test_black_and_nan_images_are_retried_then_listed(drawing, monkeypatch):
 
 # ------------------------------------------------- Commands and docs -------------------------------------------------
 
+
+def test_no_training_step_reads_a_value_back_from_the_device(monkeypatch, float32):
+    """That would make a GPU wait. Tensors on the meta device have no values, so there any such read fails."""
+    model, pairs = dish_model(TINY)
+    batch = pairs.batch(torch.arange(8))
+    batch = rdegan.Batch(*(x.to("meta") if isinstance(x, torch.Tensor) else x for x in batch))
+    monkeypatch.setattr(data, "to_device", lambda x: x.to("meta"))
+    monkeypatch.setattr(torch, "autocast", lambda *args, **options: contextlib.nullcontext())
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: None)  # the fused kernel has no meta form
+    model.to("meta")
+    losses = [rdegan.training_step(model, batch, n, rdegan.make_optimisers(model, n))["pixel"] for n in (1, 2)]
+    translator = mnmt.Model(replace(SMALL, dropout=0, image_dropout=0, optimiser="muon"), 10, 6).to("meta")
+    optimisers = mnmt.make_optimisers(translator)
+    source, target, rows, patches = (x.to("meta") for x in (SOURCE, TARGET, torch.tensor([1]), torch.zeros(1, 7, 6)))
+    losses.append(mnmt.backward(translator, source, target, [(rows, patches)]))
+    optimisers["muon"].step()
+    assert all(loss.is_meta for loss in losses)
+    with pytest.raises(RuntimeError):
+        losses[0].item()
+
+
 TWO_PROCESSES = """
 import sys, torch, data, mnmt, rdegan, diffusion_images
 module, seen = sys.modules[sys.argv.pop(1)], []
@@ -1031,6 +1082,19 @@ def test_mistakes_and_ctrl_c_end_in_one_line(run, monkeypatch, tmp_path, capsys)
     with pytest.raises(SystemExit, match="130"):
         run(mnmt)
     assert capsys.readouterr().err == "Interrupted. The same command resumes.\n"
+
+
+def test_the_benchmarks_baselines_do_the_same_job():
+    file = evaluate.demo_set("dishes") / "recipes.jsonl"
+    assert [row["images"] for row in plain.read_json(file)] == [recipe.photos for recipe in data.read_recipes(file)]
+    photos, recipes = torch.randn(2, 50, 8)
+    assert np.array_equal(plain.ranks(photos.numpy(), recipes.numpy()), evaluate.ranks(photos, recipes))
+    model, pairs = dish_model(replace(TINY, shape_noise=0, w_alignment=0))
+    batch = pairs.batch(torch.arange(8))
+    ours, _ = rdegan.all_losses(model, batch, 1)
+    with peers.plain_float32():
+        theirs, _ = rdegan.all_losses(model, batch, 1)
+    assert all(torch.allclose(ours[name], theirs[name], rtol=1e-2) for name in theirs)
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -22,7 +22,7 @@ import evaluate
 import mnmt
 import rdegan
 
-NO_DRAWING = {"w_generation": 0, "w_disentangle": 0, "w_reconstruction": 0, "w_pixel": 0}
+NO_DRAWING: data.Row = {"w_generation": 0, "w_disentangle": 0, "w_reconstruction": 0, "w_pixel": 0}
 LADDER: dict[str, dict[str, Any]] = {
     "triplet": NO_DRAWING | {"w_class": 0, "w_alignment": 0},
     "class": NO_DRAWING | {"w_alignment": 0},
@@ -64,8 +64,12 @@ def ladder(
 
 def dishes(out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> data.Row:
     """The losses, added one by one, on the drawn dishes; then stage 2 without eqs. 5 and 6, and both stages at once."""
-    at_once = {"first_shape": "map", "epochs": 4 * rdegan.DEMO.map_epochs, "map_epochs": 0}  # stage 2's many steps
-    whole_map = {"map_channels": 0, "shape_noise": 0}  # as in the paper
+    at_once: data.Row = {
+        "first_shape": "map",
+        "epochs": 4 * rdegan.DEMO.map_epochs,
+        "map_epochs": 0,
+    }  # stage 2's many steps
+    whole_map: data.Row = {"map_channels": 0, "shape_noise": 0}  # as in the paper
     rows = LADDER | {"no-eq-5-6": {"w_disentangle": 0, "w_reconstruction": 0}, "at-once": at_once}
     rows |= {"whole-map": whole_map, "whole-map-at-once": whole_map | at_once}
     return ladder(rdegan.DEMO, rows, out, only, seeds)

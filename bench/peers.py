@@ -1,7 +1,10 @@
 """What the benchmark and the tests compare with: other libraries given our weights, and plain-PyTorch baselines."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -9,7 +12,9 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
+import data
 import mnmt
+import rdegan
 
 
 def marian(model: mnmt.Model) -> Any:
@@ -87,14 +92,27 @@ class PlainTranslator(nn.Module):
         return F.cross_entropy(logits, target.flatten(), ignore_index=mnmt.PAD, label_smoothing=0.1)
 
 
-def numpy_ranks(photos: np.ndarray, recipes: np.ndarray) -> list[np.ndarray]:
-    """One matrix product for each direction, in slices that fit in memory, and a count. No sorting."""
-    a, b = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (photos, recipes))
-    found = []
-    for queries, candidates in ((a, b), (b, a)):
-        slices = ((start, queries[start : start + 2048] @ candidates.T) for start in range(0, len(a), 2048))
-        found.append(np.concatenate([(s >= s.diagonal(start)[:, None]).sum(1) for start, s in slices]))
-    return found
+def repeat_then_convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
+    """`rdegan.Doubling`, as it is usually written."""
+    return F.conv2d(F.interpolate(x, scale_factor=2), layer.weight, layer.bias, padding="same")
+
+
+def packed_last_state(lstm: nn.LSTM, items: Tensor, lengths: list[int]) -> Tensor:
+    """`rdegan.last_state`, as it is usually written."""
+    padded = nn.utils.rnn.pad_sequence(list(items.split(lengths)))
+    _, (state, _) = lstm(nn.utils.rnn.pack_padded_sequence(padded, lengths, enforce_sorted=False))
+    return torch.cat(list(state), 1)
+
+
+@contextmanager
+def plain_float32() -> Iterator[None]:
+    """Our own networks and losses, with every speed-up swapped for the usual form."""
+    with (
+        mock.patch.object(data, "fast_dtype", lambda: torch.float32),
+        mock.patch.object(rdegan.Doubling, "forward", repeat_then_convolve),
+        mock.patch.object(rdegan, "last_state", packed_last_state),
+    ):
+        yield
 
 
 def scipy_frechet(a: np.ndarray, b: np.ndarray) -> float:
