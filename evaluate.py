@@ -337,6 +337,19 @@ def ranks(photos: Tensor, recipes: Tensor) -> Tensor:
     return counts.long()
 
 
+def mark_down_hubs(x: Tensor, others: Tensor, weight: float, of_photos: bool) -> Tensor:
+    """Lengthen unit vectors, so that 3 times the cosine of a photo's and a recipe's is cos(V, R) - hub(V) - hub(R).
+
+    A hub is near to everything on the other side, and steals first places. Its mean cosine to its 16 nearest
+    training neighbours marks it down (Chowdhury et al. 2024). Four more coordinates carry that at a fixed length.
+    """
+    others = F.normalize(others)
+    nearest = torch.cat([(part @ others.T).topk(min(16, len(others))).values for part in x.split(1024)])
+    hub = weight * nearest.mean(1)
+    own, other = [-hub, (1 - hub**2).sqrt()], [torch.ones_like(hub), torch.zeros_like(hub)]
+    return torch.cat([x, torch.stack(own + other if of_photos else other + own, 1)], 1) / 3**0.5
+
+
 def retrieval_scores(photos: Tensor, recipes: Tensor, pool: int = 1000, seed: int = 0) -> list[data.Row]:
     """The protocol of Salvador et al. 2017: the mean over 10 random pools of pairs, or all pairs if there are fewer."""
     if photos.ndim != 2 or photos.shape != recipes.shape or not len(photos) or pool < 1:

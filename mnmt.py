@@ -99,8 +99,10 @@ def dropout_masks(rate: float, dtype: torch.dtype) -> Tensor:
 
 def dropout(x: Tensor, rate: float, training: bool) -> Tensor:
     """A CPU draws random numbers slowly, so there the mask is a random window on one long mask, drawn once."""
-    if x.is_cuda or not (training and rate) or x.numel() > 2**23:
-        return F.dropout(x, rate, training)
+    if not (training and rate):
+        return x
+    if x.is_cuda or x.numel() > 2**23:
+        return F.dropout(x, rate)
     start = int(torch.randint(2**23, ()))
     return x * dropout_masks(rate, x.dtype)[start : start + x.numel()].view(x.shape)
 
@@ -297,33 +299,6 @@ def backward(model: Model, source: Tensor, target: Tensor, photos: Iterable[tupl
     return loss / words
 
 
-def replayed(step: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A small model keeps a GPU waiting for Python, so record its kernels once for each input shape and replay them."""
-    if data.DEVICE.type != "cuda":
-        return step
-    graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-
-    def replay(*inputs: Tensor) -> Tensor:
-        shapes = tuple(x.shape for x in inputs)
-        if shapes not in graphs:
-            graph, slots = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                step(*slots)  # libraries choose their kernels on a first, ordinary call
-                graph.capture_begin(pool)
-                graphs[shapes] = graph, slots, step(*slots)
-                graph.capture_end()
-            torch.cuda.current_stream().wait_stream(stream)
-        graph, slots, output = graphs[shapes]
-        for slot, x in zip(slots, inputs):
-            slot.copy_(x)
-        graph.replay()
-        return output.clone()
-
-    return replay
-
-
 def learning_rate(cfg: Config, update: int, done: float) -> float:
     """At update 1, 2, ..., when the share `done` of the epochs has passed."""
     rising = 1e-7 + (cfg.lr - 1e-7) * update / cfg.warmup
@@ -376,61 +351,16 @@ def make_optimisers(model: Model) -> dict[str, torch.optim.Optimizer]:
 # ----------------------------------------------------- Training -----------------------------------------------------
 
 
-@dataclass
-class Corpus:
-    """Sentences as subword ids that end in END, with the patch features of those that have a photo."""
-
-    source: list[list[int]]
-    target: list[list[int]]
-    photo: np.ndarray  # for each sentence its row of `patches`, or -1
-    patches: Any = None  # indexed by rows, gives (rows, patches, patch width)
-
-    def batches(self, tokens: int, order: torch.Generator | None = None) -> list[list[int]]:
-        """Sentences of like length go together, so that little is padding."""
-        lines = torch.randperm(len(self.source), generator=order).tolist() if order else range(len(self.source))
-        batches: list[list[int]] = [[]]
-        longest = 0
-        for i in sorted(lines, key=lambda i: (len(self.target[i]), len(self.source[i]))):
-            length = max(len(self.source[i]), len(self.target[i]))
-            if batches[-1] and (len(batches[-1]) + 1) * max(longest, length) > tokens:
-                batches.append([])
-                longest = 0
-            batches[-1].append(i)
-            longest = max(longest, length)
-        return [batches[i] for i in torch.randperm(len(batches), generator=order)] if order else batches
-
-    def tensors(self, lines: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return pad([self.source[i] for i in lines]), pad([self.target[i] for i in lines])
-
-    def photos(self, lines: Sequence[int], dtype: torch.dtype = torch.float32) -> Iterable[tuple[Tensor, Tensor]]:
-        """What `Model.encode` takes. On a CPU, a few photos at a time stay in the processor's cache."""
-        photo = self.photo[list(lines)]
-        for rows in data.batched(np.flatnonzero(photo >= 0).tolist(), 512 if data.DEVICE.type == "cuda" else 16):
-            yield data.to_device(torch.tensor(rows)), self.patches[photo[list(rows)]].to(dtype)
-
-    def both_ways(self) -> "Corpus":
-        return Corpus(self.source + self.target, self.target + self.source, np.tile(self.photo, 2), self.patches)
-
-
-def pad(sentences: list[list[int]]) -> Tensor:
-    longest = max(map(len, sentences))
-    return data.to_device(torch.from_numpy(np.array([ids + [PAD] * (longest - len(ids)) for ids in sentences])))
-
-
-def backward_on(model: Model) -> Callable[[Corpus, list[int]], Tensor]:
-    """`backward` for some lines of a corpus. Batches with photos vary too much in shape to be replayed."""
-    text_only = replayed(functools.partial(backward, model))
-
-    def run(corpus: Corpus, lines: list[int]) -> Tensor:
-        if corpus.patches is None:
-            return text_only(*corpus.tensors(lines))
-        return backward(model, *corpus.tensors(lines), corpus.photos(lines, data.fast_dtype()))
-
-    return run
+def update_weights(model: Model, optimisers: dict[str, torch.optim.Optimizer], lr: float) -> None:
+    data.average_gradients(model.parameters())
+    for optimiser in optimisers.values():
+        for group in optimiser.param_groups:
+            group["lr"] = lr
+        optimiser.step()
 
 
 @torch.no_grad()
-def validation_loss(model: Model, corpus: Corpus) -> float:
+def validation_loss(model: Model, corpus: "Corpus") -> float:
     """The smoothed cross-entropy of a word."""
     model.eval()
     losses, criterion = [], nn.CrossEntropyLoss(ignore_index=PAD, reduction="sum", label_smoothing=model.cfg.smoothing)
@@ -442,7 +372,7 @@ def validation_loss(model: Model, corpus: Corpus) -> float:
     return float(torch.stack(losses).sum()) / sum(map(len, corpus.target))
 
 
-def fit(model: Model, training: Corpus, validation: Corpus, folder: Path) -> list[data.Row]:
+def fit(model: Model, training: "Corpus", validation: "Corpus", folder: Path) -> list[data.Row]:
     """Train, and leave the average of the last epochs' weights in the model."""
     cfg, optimisers = model.cfg, make_optimisers(model)
     run = data.Checkpoint(folder, cfg.seed, model=model, **optimisers)
@@ -458,12 +388,8 @@ def fit(model: Model, training: Corpus, validation: Corpus, folder: Path) -> lis
         batches, losses = data.my_share(corpus.batches(cfg.batch_tokens // data.WORLD, order)), []
         for step, lines in enumerate(data.progress(batches, "batches")):
             losses.append(backward_pass(corpus, lines))
-            data.average_gradients(model.parameters())
             update += 1
-            for optimiser in optimisers.values():
-                for group in optimiser.param_groups:
-                    group["lr"] = learning_rate(cfg, update, (epoch + step / len(batches)) / cfg.epochs)
-                optimiser.step()
+            update_weights(model, optimisers, learning_rate(cfg, update, (epoch + step / len(batches)) / cfg.epochs))
         recent[:] = [*recent, data.snapshot(model)][-cfg.average :]
         row = {"loss": torch.stack(losses).mean(), "val loss": validation_loss(model, validation), "updates": update}
         run.log("translation", epoch, row)
@@ -527,6 +453,89 @@ def likeliest_words(hidden: Tensor, embedding: Tensor, count: int) -> tuple[Tens
         scores.append(torch.cat([log_p[:, END, None], top], 1))
         words.append(found + UNKNOWN + 1)
     return torch.cat(scores), torch.cat(words)
+
+
+# ------------------------------------------------------ Batches ------------------------------------------------------
+
+
+@dataclass
+class Corpus:
+    """Sentences as subword ids that end in END, with the patch features of those that have a photo."""
+
+    source: list[list[int]]
+    target: list[list[int]]
+    photo: np.ndarray  # for each sentence its row of `patches`, or -1
+    patches: Any = None  # indexed by rows, gives (rows, patches, patch width)
+
+    def batches(self, tokens: int, order: torch.Generator | None = None) -> list[list[int]]:
+        """Sentences of like length go together, so that little is padding."""
+        lines = torch.randperm(len(self.source), generator=order).tolist() if order else range(len(self.source))
+        batches: list[list[int]] = [[]]
+        longest = 0
+        for i in sorted(lines, key=lambda i: (len(self.target[i]), len(self.source[i]))):
+            length = max(len(self.source[i]), len(self.target[i]))
+            if batches[-1] and (len(batches[-1]) + 1) * max(longest, length) > tokens:
+                batches.append([])
+                longest = 0
+            batches[-1].append(i)
+            longest = max(longest, length)
+        return [batches[i] for i in torch.randperm(len(batches), generator=order)] if order else batches
+
+    def tensors(self, lines: Sequence[int]) -> tuple[Tensor, Tensor]:
+        return pad([self.source[i] for i in lines]), pad([self.target[i] for i in lines])
+
+    def photos(self, lines: Sequence[int], dtype: torch.dtype = torch.float32) -> Iterable[tuple[Tensor, Tensor]]:
+        """What `Model.encode` takes. On a CPU, a few photos at a time stay in the processor's cache."""
+        photo = self.photo[list(lines)]
+        for rows in data.batched(np.flatnonzero(photo >= 0).tolist(), 512 if data.DEVICE.type == "cuda" else 16):
+            yield data.to_device(torch.tensor(rows)), self.patches[photo[list(rows)]].to(dtype)
+
+    def both_ways(self) -> "Corpus":
+        return Corpus(self.source + self.target, self.target + self.source, np.tile(self.photo, 2), self.patches)
+
+
+def pad(sentences: list[list[int]]) -> Tensor:
+    longest = max(map(len, sentences))
+    return data.to_device(torch.from_numpy(np.array([ids + [PAD] * (longest - len(ids)) for ids in sentences])))
+
+
+def replayed(step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A small model keeps a GPU waiting for Python, so record its kernels once for each input shape and replay them."""
+    if data.DEVICE.type != "cuda":
+        return step
+    graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def replay(*inputs: Tensor) -> Tensor:
+        shapes = tuple(x.shape for x in inputs)
+        if shapes not in graphs:
+            graph, slots = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step(*slots)  # libraries choose their kernels on a first, ordinary call
+                graph.capture_begin(pool)
+                graphs[shapes] = graph, slots, step(*slots)
+                graph.capture_end()
+            torch.cuda.current_stream().wait_stream(stream)
+        graph, slots, output = graphs[shapes]
+        for slot, x in zip(slots, inputs):
+            slot.copy_(x)
+        graph.replay()
+        return output.clone()
+
+    return replay
+
+
+def backward_on(model: Model) -> Callable[[Corpus, list[int]], Tensor]:
+    """`backward` for some lines of a corpus. Batches with photos vary too much in shape to be replayed."""
+    text_only = replayed(functools.partial(backward, model))
+
+    def run(corpus: Corpus, lines: list[int]) -> Tensor:
+        if corpus.patches is None:
+            return text_only(*corpus.tensors(lines))
+        return backward(model, *corpus.tensors(lines), corpus.photos(lines, data.fast_dtype()))
+
+    return run
 
 
 # -------------------------------------------------- A trained run ---------------------------------------------------

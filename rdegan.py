@@ -363,7 +363,8 @@ class Painter(nn.Module):
             self.generator = MapGenerator(cfg, self.encoder.channels)
         else:
             self.generator = VectorGenerator(cfg, cfg.width * (2 if self.encoder else 1))
-        self.discriminator = Discriminator(cfg, *(2, cfg.width * cfg.judge_meaning) if kind == "map" else (1, classes))
+        scales, told = (2, cfg.width * cfg.judge_meaning) if kind == "map" else (1, classes)
+        self.discriminator = Discriminator(cfg, scales, told)
 
     def shape(self, images: Tensor) -> Tensor:
         return self.encoder(images) if self.encoder else images.new_zeros(len(images), 0)
@@ -379,8 +380,8 @@ class Model(nn.Module):
         self.shared = nn.Linear(width, width, bias=False)  # FC
         self.classifier = nn.Linear(width, self.classes + len(labels.ingredients))  # C
         self.critic = mlp(width, width // 2, width // 4, 1)  # D_M
-        kinds = [cfg.first_shape, "map"][: cfg.draws * (1 + bool(cfg.map_epochs))]
-        self.painters: Any = nn.ModuleList(Painter(cfg, kind, self.classes) for kind in kinds)
+        stages = [cfg.first_shape, "map"] if cfg.map_epochs else [cfg.first_shape]
+        self.painters: Any = nn.ModuleList(Painter(cfg, kind, self.classes) for kind in stages if cfg.draws)
         # Generated images are too many to pass through a large frozen encoder, so a small CNN learns to imitate it.
         needed = cfg.photo_encoder and (cfg.w_disentangle or cfg.w_reconstruction)
         self.stand_in = photo_encoder(cfg)[:-1] if needed else None
@@ -394,19 +395,9 @@ class Model(nn.Module):
         return F.normalize(self.shared(features).float()) * self.cfg.width**0.5  # (batch, width)
 
     def searchable(self, embeddings: Tensor, of_photos: bool) -> Tensor:
-        """Unit vectors to rank by cosine. With `hubs`, 3 times that cosine is cos(V, R) - hub(V) - hub(R).
-
-        A hub is near to everything on the other side, and steals first places. Its mean cosine to its 16 nearest
-        training neighbours marks it down (Chowdhury et al. 2024). Four more coordinates carry that at a fixed length.
-        """
-        x = F.normalize(embeddings)
-        if not self.cfg.hubs:
-            return x
-        others = F.normalize(self.known[int(of_photos)])
-        nearest = torch.cat([(part @ others.T).topk(min(16, len(others))).values for part in x.split(1024)])
-        hub = self.cfg.hubs * nearest.mean(1)
-        own, other = [-hub, (1 - hub**2).sqrt()], [torch.ones_like(hub), torch.zeros_like(hub)]
-        return torch.cat([x, torch.stack(own + other if of_photos else other + own, 1)], 1) / 3**0.5
+        """Unit vectors to rank by cosine."""
+        x, hubs = F.normalize(embeddings), self.cfg.hubs
+        return evaluate.mark_down_hubs(x, self.known[int(of_photos)], hubs, of_photos) if hubs else x
 
     def encode_again(self, images: Tensor) -> Tensor:
         """E_V^m of generated images, which must not move its batch statistics."""
@@ -500,16 +491,17 @@ TwoSides = tuple[dict[str, Tensor], dict[str, Tensor]]  # terms of eq. 7, and lo
 
 
 def all_losses(model: Model, batch: Batch, stage: int) -> TwoSides:
+    """Every term of eq. 7. Stage 2 freezes both meaning encoders and FC, so only eqs. 4 to 6 are left to it."""
     cfg, losses, judging = model.cfg, {}, {}
-    with torch.set_grad_enabled(stage == 1):  # stage 2 freezes both meaning encoders, and FC
+    with torch.set_grad_enabled(stage == 1):
         photos, recipes = model.photo_encoder(batch.photos), model.recipe_encoder(batch.recipes)  # (batch, width)
         V, R = model.embed(photos), model.embed(recipes)
-    if stage == 1 and cfg.w_class:
+    if stage == 1 and cfg.w_class:  # eq. 1
         of_photos, of_recipes = (class_loss(model.classify(x), batch.title_class, batch.ingredients) for x in (V, R))
         losses["class"] = of_photos + of_recipes
-    if stage == 1 and cfg.w_alignment:
+    if stage == 1 and cfg.w_alignment:  # eq. 2
         losses["alignment"], judging["critic"] = alignment_loss(model.critic, photos, recipes)
-    if stage == 1 and cfg.w_triplet:
+    if stage == 1 and cfg.w_triplet:  # eq. 3
         losses["triplet"] = triplet_loss(V, R, cfg.margin, cfg.softness)
     if cfg.draws:
         drawing, judges = drawing_losses(model, model.painters[stage - 1], batch, photos, V, R)
@@ -524,21 +516,21 @@ def drawing_losses(model: Model, painter: Painter, batch: Batch, photos: Tensor,
     title_class, ingredients = batch.title_class[:n], batch.ingredients[:n]
     S = painter.shape(batch.pixels)
     S2 = S.roll(1, 0)  # each pair's neighbour lends its shape
-    kinds = 3 if cfg.w_disentangle or cfg.w_reconstruction else 2  # G(R, S), G(V, S), and the swap G(V1, S2)
-    meanings, shapes = torch.cat([R[:n], V[:n], V[:n]][:kinds]), torch.cat([S, S, S2][:kinds])
-    images = painter.generator(meanings, shapes + cfg.shape_noise * torch.randn_like(shapes))
-    if cfg.w_generation:
-        judged = kinds if cfg.judge_swaps else 2
+    swaps = bool(cfg.w_disentangle or cfg.w_reconstruction)
+    meanings, shapes = map(torch.cat, zip(*[(R[:n], S), (V[:n], S), (V[:n], S2)][: 2 + swaps]))
+    images = painter.generator(meanings, shapes + cfg.shape_noise * torch.randn_like(shapes))  # n of each kind
+    if swaps:
+        found = model.encode_again(images[n if cfg.w_disentangle else 2 * n :])  # of G(V1, S1), then of G(V1, S2)
+    if cfg.w_generation:  # eq. 4
+        judged = 2 + (swaps and cfg.judge_swaps)
         told = F.normalize(R[:n].detach()) if painter.kind == "map" else F.one_hot(title_class, model.classes).float()
         scores = painter.discriminator(real, told), painter.discriminator(images[: judged * n], told.repeat(judged, 1))
         losses["generation"], judging["discriminator"] = generation_loss(*scores, least_squares=painter.kind == "map")
-    if kinds == 3:
-        found = model.encode_again(images[n if cfg.w_disentangle else 2 * n :])
-    if cfg.w_disentangle:
+    if cfg.w_disentangle:  # eq. 5
         losses["disentangle"] = disentangle_loss(model, found[:n], found[n:], title_class, ingredients)
         if painter.kind == "vector":
             losses["disentangle"] = losses["disentangle"] + vector_loss(model.classify(S)[0])
-    if cfg.w_reconstruction:
+    if cfg.w_reconstruction:  # eq. 6
         losses["reconstruction"] = reconstruction_loss(found[-n:], photos[:n], painter.shape(images[-n:]), S2)
     if cfg.w_pixel:
         losses["pixel"] = F.l1_loss(images[: 2 * n], real.repeat(2, 1, 1, 1))
@@ -548,20 +540,6 @@ def drawing_losses(model: Model, painter: Painter, batch: Batch, photos: Tensor,
 
 
 # ------------------------------------------------------ Training ------------------------------------------------------
-
-
-def make_optimisers(model: Model, stage: int) -> dict[str, torch.optim.Adam]:
-    """The learners descend eq. 7. The judges descend their own losses."""
-    cfg, painters = model.cfg, model.painters[stage - 1 : stage]
-    meaning = [model.photo_encoder, model.recipe_encoder, model.shared] if stage == 1 else []
-    others = [model.classifier if stage == 1 else None, *(net for p in painters for net in (p.encoder, p.generator))]
-    judges = [model.critic if stage == 1 else None, model.stand_in, *(painter.discriminator for painter in painters)]
-
-    def adam(*groups: tuple[Sequence[nn.Module | None], float]) -> torch.optim.Adam:
-        listed = [{"params": nn.ModuleList(filter(None, nets)).parameters(), "lr": lr} for nets, lr in groups]
-        return torch.optim.Adam([g | {"full_lr": g["lr"]} for g in listed], betas=(0.5, cfg.beta2), fused=True)
-
-    return {"judges": adam((judges, cfg.gan_lr)), "learners": adam((meaning, cfg.lr), (others, cfg.gan_lr))}
 
 
 def training_step(model: Model, batch: Batch, stage: int, optimisers: dict[str, torch.optim.Adam]) -> dict[str, Tensor]:
@@ -578,6 +556,20 @@ def training_step(model: Model, batch: Batch, stage: int, optimisers: dict[str, 
     for optimiser in optimisers.values():
         optimiser.step()
     return {name: loss.detach() for name, loss in (losses | judging).items()}
+
+
+def make_optimisers(model: Model, stage: int) -> dict[str, torch.optim.Adam]:
+    """The learners descend eq. 7. The judges descend their own losses."""
+    cfg, painters = model.cfg, model.painters[stage - 1 : stage]
+    meaning = [model.photo_encoder, model.recipe_encoder, model.shared] if stage == 1 else []
+    others = [model.classifier if stage == 1 else None, *(net for p in painters for net in (p.encoder, p.generator))]
+    judges = [model.critic if stage == 1 else None, model.stand_in, *(painter.discriminator for painter in painters)]
+
+    def adam(*groups: tuple[Sequence[nn.Module | None], float]) -> torch.optim.Adam:
+        listed = [{"params": nn.ModuleList(filter(None, nets)).parameters(), "lr": lr} for nets, lr in groups]
+        return torch.optim.Adam([g | {"full_lr": g["lr"]} for g in listed], betas=(0.5, cfg.beta2), fused=True)
+
+    return {"judges": adam((judges, cfg.gan_lr)), "learners": adam((meaning, cfg.lr), (others, cfg.gan_lr))}
 
 
 def retrieval(model: Model, V: Tensor, R: Tensor, pool: int = 1000) -> list[data.Row]:

@@ -197,8 +197,7 @@ def translator_training(options: Options, scratch: Path) -> Iterator[Race]:
         def ours() -> None:
             for lines in batches:
                 backward(corpus, lines)
-                for optimiser in optimisers.values():
-                    optimiser.step()
+                mnmt.update_weights(model, optimisers, 1e-3)
 
         def theirs() -> None:
             for lines in batches:
@@ -258,8 +257,7 @@ def rdegan_step(cfg: rdegan.Config, stage: int, usual: bool = False) -> Callable
     """A step on random inputs with Recipe1M's labels: ours, or in float32 with torch's default layout and Adam."""
     labels = rdegan.Labels({str(i): i for i in range(1, 1048)}, {str(i): i for i in range(1, 4103)}, {}, [1.0] * 5000)
     count, rng = cfg.batch if stage == 1 else cfg.drawn, np.random.default_rng(0)
-    pixels = torch.rand(cfg.drawn, cfg.photo_size, cfg.photo_size, 3, device=data.DEVICE).permute(0, 3, 1, 2)
-    pixels = pixels.contiguous() if usual else pixels
+    pixels = torch.rand(cfg.drawn, 3, cfg.photo_size, cfg.photo_size, device=data.DEVICE)
     lengths = [5, 20, 80] if cfg.text_encoder else [9, *rng.integers(4, 22, 10)]  # Recipe1M's mean counts, roughly
     ids, weights = [rng.integers(4000, size=n) for n in lengths], np.ones(sum(lengths), np.float32)
     photos = torch.randn(count, 1, 768, device=data.DEVICE) if cfg.photo_encoder else pixels
@@ -361,7 +359,6 @@ def diffusion_training(options: Options, scratch: Path) -> Iterator[Race]:
         model = images.LatentDiffusion(cfg, tokenizer).to(data.DEVICE)
         if usual:
             model.unet.set_attn_processor(images.diffusers.models.attention_processor.AttnProcessor2_0())
-            model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         optimiser = torch.optim.AdamW(model.parameters(), fused=not usual)
         call = partial(images.training_step, model, optimiser, partial(getattr(model, loss), *inputs))
         return peers.plain_float32()(call) if usual else call

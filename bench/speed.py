@@ -22,7 +22,8 @@ import psutil
 import torch
 import transformers
 import tyro
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 import data
 import evaluate
@@ -72,6 +73,18 @@ def matrix_rate(dtype: torch.dtype) -> float:
     return 2 * len(x) ** 3 / min(seconds(call) for call in calls * 3)
 
 
+class Flops(TorchDispatchMode):
+    """Counts the work in matrix products and convolutions. torch's own counter cannot follow a gradient penalty."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if count := flop_registry.get(op.overloadpacket):
+            self.total += count(*args, **kwargs or {}, out_val=result)
+        return result
+
+
 def run_race(race: Race, turns: int, limits: dict[torch.dtype, float]) -> data.Row:
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
@@ -83,10 +96,10 @@ def run_race(race: Race, turns: int, limits: dict[torch.dtype, float]) -> data.R
     ours, ratio = statistics.median(t for t, _ in times), float(np.median([theirs / t for t, theirs in times]))
     row = {"job": race.job, "seconds": ours, "a second": race.units / ours, "peer": race.peer, "ratio": ratio} | row
     if race.bound_by:
-        with FlopCounterMode(display=False) as counter:
+        with Flops() as counter:
             race.flops or race.ours()
-        row["% of limit"] = round(100 * (race.flops or counter.get_total_flops()) / ours / limits[race.bound_by])
-    data.note(str(row))
+        row["% of limit"] = round(100 * (race.flops or counter.total) / ours / limits[race.bound_by])
+    data.note(f"{race.job}: {ratio:.2f} times {race.peer}")
     return row
 
 
@@ -101,14 +114,12 @@ def main() -> None:
     if unknown := set(options.only) - set(groups):
         sys.exit(f"error: no group {', '.join(unknown)}; there are {', '.join(groups)}")
     limits = {dtype: matrix_rate(dtype) for dtype in (data.fast_dtype(), torch.float32)}
-    results: data.Row = {"device": torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"}
-    results["limit"] = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in limits.items())
+    machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
+    print(machine, *(f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in limits.items()), sep=", ")
     for name in options.only or [name for name in groups if name != "compiling"]:
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[name] = (
-                process.submit(run_group, groups[name], options, limits).result() or "its input is not given"
-            )
-    print(data.render(results))
+            rows = process.submit(run_group, groups[name], options, limits).result()
+        print(data.render({name: rows or "its input is not given"}), flush=True)
 
 
 if __name__ == "__main__":
