@@ -462,16 +462,17 @@ def is_dish(photo: Path) -> bool:
 def swap_scores(swaps: Sequence[Image.Image], meanings: Sequence[Path], shapes: Sequence[Path]) -> data.Row:
     """On the demo dishes: the share of swaps that show the meaning of one photo, and the shape of the other.
 
-    An attribute is right if, of the true dish drawn with each of its possible values, the true value is nearest.
+    Each attribute is read by drawing the dish with each of its values, and taking the nearest. The shape is read
+    first, so that the right food on a misplaced plate still counts as the meaning.
     """
     cut = len(DISH_MEANING)
     right = np.zeros((len(swaps), len(DISH_CHOICES)), bool)
     for row, (swap, meaning, shape) in enumerate(zip(swaps, meanings, shapes)):
-        truth = meaning.stem.split("-")[:cut] + shape.stem.split("-")[cut:]
-        for i, values in enumerate(DISH_CHOICES):
-            variants = [[*truth[:i], value, *truth[i + 1 :]] for value in values]
-            drawn = [draw_dish(*variant).resize(swap.size) for variant in variants]
-            right[row, i] = values[nearest(swap, drawn)] == truth[i]
+        seen = meaning.stem.split("-")[:cut] + shape.stem.split("-")[cut:]  # the truth, until it is read
+        for i, values in reversed(list(enumerate(DISH_CHOICES))):
+            drawn = [draw_dish(*seen[:i], value, *seen[i + 1 :]).resize(swap.size) for value in values]
+            found = values[nearest(swap, drawn)]
+            right[row, i], seen[i] = found == seen[i], found
     kept = {"meaning kept": right[:, :cut], "shape kept": right[:, cut:], "both": right}
     return {name: float(100 * columns.all(1).mean()) for name, columns in kept.items()}
 

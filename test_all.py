@@ -517,6 +517,8 @@ def test_the_pixel_scorers_know_right_from_wrong():
     assert evaluate.swap_scores(true, meanings, shapes)["both"] == 100
     copied = evaluate.swap_scores(list(map(data.read_photo, shapes)), meanings, shapes)
     assert copied == {"meaning kept": 0, "shape kept": 100, "both": 0}
+    unswapped = evaluate.swap_scores(list(map(data.read_photo, meanings)), meanings, shapes)
+    assert unswapped["meaning kept"] >= 70 and unswapped["shape kept"] == 0
     for name, gone in {"scenes-complete": 100, "scenes": pytest.approx(50, abs=12)}.items():
         text = data.read_parallel(folder := evaluate.demo_set(name), "en", "en")["val"]
         images = [folder / "images" / image for image in text.image_names]

@@ -27,7 +27,7 @@ LADDER: dict[str, dict[str, Any]] = {
     "triplet": NO_DRAWING | {"w_class": 0, "w_alignment": 0},
     "class": NO_DRAWING | {"w_alignment": 0},
     "alignment": NO_DRAWING,
-    "generation": {"first_shape": "none", "w_disentangle": 0, "w_reconstruction": 0, "w_pixel": 0, "map_epochs": 0},
+    "generation": {"first_shape": "none", "w_reconstruction": 0, "map_epochs": 0},  # eq. 5 now only classifies, as ACME
     "disentangling": {},
 }
 
