@@ -88,7 +88,7 @@ def recipes(data_: data.DataFlag, out: Path, only: tuple[str, ...] = (), seeds: 
 def untrained(data_: data.DataFlag, split: str = "val") -> data.Row:
     """SigLIP as it comes: what a training run has to beat, and what cheaper ways of running it cost in recall."""
     pairs, rows = data.by_split(data.read_pairs(data_))[split], []
-    for dtype, size in (torch.float32, 224), (torch.bfloat16, 224), (torch.bfloat16, 160):
+    for dtype, size in dict.fromkeys([(torch.float32, 224), (data.fast_dtype(), 224), (data.fast_dtype(), 160)]):
         encoder = evaluate.Encoder(rdegan.SIGLIP, dtype)
         encoder.processor.size = {"height": size, "width": size}
         resized = functools.partial(encoder.model.get_image_features, interpolate_pos_encoding=size != 224)

@@ -42,23 +42,21 @@ def seconds(call: Callable[[], Any]) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def watched(call: Callable[[], Any]) -> tuple[float, float]:
+def watched(call: Callable[[], Any], command: bool = False) -> tuple[float, float]:
     """The seconds of a call, and the peak gigabytes of this process or the command it starts, mapped files aside."""
-    own: list[int] = []
-    started: list[int] = []
-    done, me = threading.Event(), psutil.Process()
+    sizes, done, me = [0], threading.Event(), psutil.Process()
 
     def watch() -> None:
         while not done.wait(0.05):
-            for process in (me, *me.children()):
+            for process in me.children() if command else [me]:
                 with contextlib.suppress(psutil.Error):
                     memory = process.memory_info()
-                    (own if process is me else started).append(memory.rss - getattr(memory, "shared", 0))
+                    sizes.append(memory.rss - getattr(memory, "shared", 0))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        return seconds(call), max(started or own) / 1e9
+        return seconds(call), max(sizes) / 1e9
     finally:
         done.set()
         watcher.join()
@@ -88,7 +86,7 @@ class Flops(TorchDispatchMode):
 def run_race(race: Race, turns: int, limits: dict[torch.dtype, float]) -> data.Row:
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
-    first, memory = watched(race.ours)
+    first, memory = watched(race.ours, race.job.startswith("command"))
     row: data.Row = {"peak GB": memory} | ({"GPU GB": torch.cuda.max_memory_allocated() / 1e9} if ON_GPU else {})
     times = [(first, seconds(race.theirs))]
     if not race.long:
