@@ -594,6 +594,7 @@ def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> l
             steps = [training_step(model, training.batch(rows), stage, optimisers) for rows in mine]
             row: data.Row = {name: torch.stack([step[name] for step in steps]).mean() for name in steps[0]}
             if stage == 1:
+                training.settle(model, batches[:6])
                 data.share_buffers(model)
                 photos, recipes, _ = evaluate.retrieval_scores(*validation.embed(model))
                 row["val R@1"] = (photos["R@1"] + recipes["R@1"]) / 2
@@ -733,6 +734,12 @@ class Pairs:
         if isinstance(model.recipe_encoder, FrozenRecipe):
             x = torch.stack([text.features for text in self.texts[:20_000]]).float()
             model.recipe_encoder.corrected.mean.copy_(x.sum(0) / x.any(2, keepdim=True).sum(0).clamp_min(1))
+
+    @torch.no_grad()
+    def settle(self, model: Model, batches: Sequence[Tensor]) -> None:
+        """A trained photo encoder's batch statistics lag behind its weights, which can halve recall. Renew them."""
+        for rows in () if self.cfg.photo_encoder else batches:
+            model.photo_encoder(self.batch(rows).photos)
 
     def remember(self, model: Model) -> None:
         """Keep training embeddings in the model, to tell hubs by."""

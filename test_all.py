@@ -518,7 +518,8 @@ def test_the_pixel_scorers_know_right_from_wrong():
     copied = evaluate.swap_scores(list(map(data.read_photo, shapes)), meanings, shapes)
     assert copied == {"meaning kept": 0, "shape kept": 100, "both": 0}
     unswapped = evaluate.swap_scores(list(map(data.read_photo, meanings)), meanings, shapes)
-    assert unswapped["meaning kept"] >= 70 and unswapped["shape kept"] == 0
+    alike = np.mean([m.stem.split("-")[4:] == s.stem.split("-")[4:] for m, s in zip(meanings, shapes)])
+    assert unswapped["meaning kept"] >= 70 and unswapped["shape kept"] == 100 * alike
     for name, gone in {"scenes-complete": 100, "scenes": pytest.approx(50, abs=12)}.items():
         text = data.read_parallel(folder := evaluate.demo_set(name), "en", "en")["val"]
         images = [folder / "images" / image for image in text.image_names]
@@ -653,6 +654,17 @@ def test_labels_are_frequent_bigrams_without_fillers():
     titles = ["Apple Pie with Cream", "Warm apple pie with ice", "Leek soup"]
     labels = rdegan.derive_labels([data.Recipe(title=title, ingredients=["2 eggs", title]) for title in titles])
     assert labels.titles == {"apple pie": 1} and labels.ingredients == {"eggs": 1}
+
+
+def test_batch_statistics_catch_up_with_the_weights():
+    recipes = data.read_recipes(evaluate.demo_set("dishes"), 64)
+    inputs = rdegan.Inputs(rdegan.DEMO, rdegan.derive_labels(recipes))
+    pairs, model = rdegan.Pairs(inputs, recipes), rdegan.Model(rdegan.DEMO, inputs.labels).to(data.DEVICE)
+    pairs.settle(model, [torch.arange(64)] * 20)
+    linear, norm = model.photo_encoder[-2:]
+    linear.bias.data += 3 * norm.running_var.sqrt()  # as a step of Adam can
+    pairs.settle(model, [torch.arange(64)] * 6)
+    assert model.photo_encoder.eval()(pairs.photos[:].float()).mean(0).abs().max() < 0.1
 
 
 def test_the_demo_dishes_are_learnt(tmp_path):
