@@ -63,15 +63,13 @@ def ladder(
 
 
 def dishes(out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> data.Row:
-    """The losses, added one by one, on the drawn dishes; then stage 2 without eqs. 5 and 6, and both stages at once."""
-    at_once: data.Row = {
-        "first_shape": "map",
-        "epochs": 4 * rdegan.DEMO.map_epochs,
-        "map_epochs": 0,
-    }  # stage 2's many steps
+    """The losses, added one by one, on the drawn dishes; then without eqs. 5 and 6, and both stages at once."""
+    epochs = 4 * rdegan.DEMO.map_epochs  # as many steps as stage 2 takes
+    at_once: data.Row = {"first_shape": "map", "epochs": epochs, "map_epochs": 0}
+    changes = {"no-eq-5-6": {"w_disentangle": 0, "w_reconstruction": 0}, "at-once": at_once}
     whole_map: data.Row = {"map_channels": 0, "shape_noise": 0}  # as in the paper
-    rows = LADDER | {"no-eq-5-6": {"w_disentangle": 0, "w_reconstruction": 0}, "at-once": at_once}
-    rows |= {"whole-map": whole_map, "whole-map-at-once": whole_map | at_once}
+    rows = LADDER | changes | {"whole-map": whole_map}
+    rows |= {f"whole-map-{name}": whole_map | flags for name, flags in changes.items()}
     return ladder(rdegan.DEMO, rows, out, only, seeds)
 
 
