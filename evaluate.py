@@ -470,8 +470,8 @@ def swap_scores(swaps: Sequence[Image.Image], meanings: Sequence[Path], shapes: 
     for row, (swap, meaning, shape) in enumerate(zip(swaps, meanings, shapes)):
         seen = meaning.stem.split("-")[:cut] + shape.stem.split("-")[cut:]  # the truth, until it is read
         for i, values in reversed(list(enumerate(DISH_CHOICES))):
-            drawn = [draw_dish(*seen[:i], value, *seen[i + 1 :]).resize(swap.size) for value in values]
-            found = values[nearest(swap, drawn)]
+            variants = [[*seen[:i], value, *seen[i + 1 :]] for value in values]
+            found = values[nearest(swap, [draw_dish(*variant).resize(swap.size) for variant in variants])]
             right[row, i], seen[i] = found == seen[i], found
     kept = {"meaning kept": right[:, :cut], "shape kept": right[:, cut:], "both": right}
     return {name: float(100 * columns.all(1).mean()) for name, columns in kept.items()}
