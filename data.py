@@ -1,388 +1,49 @@
-"""Files in and out: the command line, the readers and the run folder.
+"""Recipes and parallel text: what they are, and how they are read and checked.
 
-python data.py check PATH              what a recipe collection or a parallel text holds
-python data.py demo DIR                write the drawn demo sets, in the formats that the readers take
-python data.py download multi30k DIR   fetch Multi30k's text
+python data.py check PATH                                what a collection or a text holds
+python data.py download recipes|multi30k|flickr8k DIR    fetch a public data set
+python data.py demo DIR                                  write the drawn demo sets, as examples
 """
 
-import argparse
-import ast
-import atexit
-import csv
+import signal
+
+if __name__ == "__main__":  # Ctrl-C during the imports ends quietly
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
 import functools
-import gc
-import gzip
-import hashlib
-import importlib
 import itertools
 import json
-import math
 import os
-import pickle
 import re
 import sys
-import tempfile
-import time
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import filelock
-import ijson
-import numpy as np
-import pooch
-import safetensors.torch
-import torch
-import torch.distributed as dist
-import tyro
-from PIL import Image, ImageOps
-from tabulate import tabulate
-from torch import Tensor, nn
-from tqdm import tqdm
+if TYPE_CHECKING or not __package__:
+    from support import cli, demos, downloads, files, moses, photos, records, words
+    from support.console import InputError, Row, leave_out, listed, note
+else:
+    from .support import cli, demos, downloads, files, moses, photos, records, words
+    from .support.console import InputError, Row, leave_out, listed, note
 
-T = TypeVar("T")
-Row = dict[str, Any]
-DataFlag = Annotated[Path, tyro.conf.arg(name="data")]  # a parameter called `data` would hide this module
-OptionalDataFlag = Annotated[Path | None, tyro.conf.arg(name="data")]
-
-FORMAT = 1  # of run folders
-MAX_LINE = 1_000_000  # characters in a line or a CSV cell
 MAX_RECIPE = 100_000  # characters in a recipe
-MAX_WORDS = 250  # in a sentence
-MAX_PIXELS = 210_000_000  # in a photo
-MAX_LEFT_OUT = 0.25  # the share of records that training may skip
-
-# ------------------------------------------------- The command line -------------------------------------------------
-
-
-class InputError(Exception):
-    """Something the user can put right. Commands print it as one line."""
-
-
-def note(message: str) -> None:
-    if RANK == 0:
-        tqdm.write(message, file=sys.stderr)
-
-
-def progress(items: Iterable[T], label: str) -> Iterable[T]:
-    """A bar with an ETA, for loops that turn out to last."""
-    interval = 0.2 if sys.stderr.isatty() else 60
-    return tqdm(items, label, leave=False, delay=max(2, interval), mininterval=interval, disable=RANK > 0)
-
-
-def render(result: Row) -> str:
-    """A result as text: lists of rows become Markdown tables."""
-    parts = []
-    for name, value in result.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            rows = [{k: f"{v:.4g}" if isinstance(v, float) else v for k, v in row.items()} for row in value]
-            parts.append(f"{name}:\n{tabulate(rows, 'keys', 'github', disable_numparse=True)}\n")
-        else:
-            parts.append(f"{name}: {round(value, 3) if isinstance(value, float) else value}")
-    return "\n".join(parts)
-
-
-def main_of(doc: str | None, commands: dict[str, Callable[..., Any]], presets: dict[str, Any] | None = None) -> None:
-    """Run the command named on the command line, `train` by default. Its parameters are its flags."""
-    gc.set_threshold(200_000)  # importing transformers otherwise spends a second looking for garbage
-    atexit.register(gc.freeze)  # and so does leaving
-    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    peek.add_argument("--json", action="store_true")
-    output, args = peek.parse_known_args()
-    verb = args.pop(0) if args and args[0] in commands else "train"
-    if verb not in commands or (args and not args[0].startswith("-") and presets):
-        print(doc, file=sys.stdout if {"-h", "--help"} & set(args) else sys.stderr)
-        sys.exit(0 if {"-h", "--help"} & set(args) else 2)
-    command, defaults = commands[verb], {}
-    if kind := command.__annotations__.get("cfg"):
-        peek.add_argument("--preset", choices=list(presets or ()))
-        peek.add_argument("--data")
-        given = peek.parse_known_args(args)[0]
-        preset = presets and presets[given.preset or (next(iter(presets)) if given.data else "demo")]
-        values = vars(preset) if issubclass(kind, type(preset)) else {}  # flags change the preset's values
-        defaults["cfg"] = kind(**{k: v for k, v in values.items() if v != getattr(type(preset), k)})
-    try:
-        if "RANK" in os.environ:  # started by torchrun
-            dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", timeout=dist.timedelta(hours=12))
-        text = f"{doc if verb == 'train' else command.__doc__}\n\nAdd --json to get the result as JSON."
-        text = text.replace("\npython", "\n\npython")  # or the help would run the usage lines together
-        options = tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone
-        result = tyro.cli(functools.partial(command, **defaults), args=args, description=text, config=options)
-        if RANK == 0 and output.json:
-            print(json.dumps(result))
-        elif RANK == 0:
-            sys.stdout.writelines(line + "\n" for line in (result if isinstance(result, list) else [render(result)]))
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
-    except KeyboardInterrupt:
-        note("Interrupted. The same command resumes.")
-        sys.exit(130)
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
-
-
-def require(cfg: Any, positive: str, shares: str = "") -> None:
-    """Refuse settings that can only be mistakes: no number is negative, some are above 0, and shares are below 1."""
-    for name, value in vars(cfg).items():
-        if isinstance(value, int | float) and not (
-            (value > 0 if name in positive.split() else value >= 0) and (value < 1 or name not in shares.split())
-        ):
-            raise InputError(f"--{name.replace('_', '-')} cannot be {value}")
-
-
-def note_departures(cfg: Any, paper: Any) -> None:
-    own = ("preset", "data", "out", "images", "seed", "src", "tgt", "score", "limit", "mask")
-    changed = [f"{k} {v} (paper: {old})" for k, v in vars(cfg).items() if k not in own and v != (old := vars(paper)[k])]
-    note("Departures from the paper: " + ("; ".join(changed) or "none"))
-
-
-# -------------------------- Hardware: one GPU or CPU for each process that torchrun starts --------------------------
-
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
-
-
-@functools.cache
-def fast_dtype() -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively."""
-    if DEVICE.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
-
-
-def autocast() -> torch.autocast:
-    reuse_casts = DEVICE.type == "cpu"  # a CUDA graph must record them
-    return torch.autocast(DEVICE.type, torch.bfloat16, fast_dtype() == torch.bfloat16, reuse_casts)
-
-
-def to_device(x: Tensor) -> Tensor:
-    """Copy without waiting for the GPU's queue."""
-    return x.pin_memory().to(DEVICE, non_blocking=True) if DEVICE.type == "cuda" else x
-
-
-def my_share(batches: Sequence[T]) -> list[T]:
-    """This process's batches. The list wraps around, so that all processes take the same number of steps."""
-    return [batches[i % len(batches)] for i in range(RANK, math.ceil(len(batches) / WORLD) * WORLD, WORLD)]
-
-
-def average_gradients(parameters: Iterable[nn.Parameter]) -> None:
-    if WORLD > 1:
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        flat = torch.cat([g.flatten() for g in gradients]) / WORLD
-        dist.all_reduce(flat)
-        for gradient, part in zip(gradients, flat.split([g.numel() for g in gradients])):
-            gradient.copy_(part.view_as(gradient))
-
-
-def share_buffers(model: nn.Module) -> None:
-    """Give every process the first one's batch-norm statistics."""
-    for buffer in model.buffers() if WORLD > 1 else ():
-        dist.broadcast(buffer, 0)
-
-
-def barrier() -> None:
-    if WORLD > 1:
-        dist.barrier()
-
-
-def first_only(work: Callable[[], Row]) -> Row:
-    """Saving and scoring are for the first process alone, while the others wait."""
-    global WORLD
-    world, WORLD = WORLD, 1
-    result = work() if RANK == 0 else {}
-    WORLD = world
-    barrier()
-    return result
-
-
-# ------------------------------------------------- Text and photos --------------------------------------------------
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("CROSSMODAL_CACHE") or pooch.os_cache("crossmodal"))
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
-
-
-def stream_lines(file: IO[str], name: object) -> Iterator[str]:
-    """Lines with their endings. Only CR and LF end a line: U+2028 and the like stay inside it."""
-    try:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-            if len(line) > MAX_LINE or "\0" in line:
-                raise InputError(f"{name}, line {number}: not UTF-8 text of at most {MAX_LINE:,} characters a line")
-            yield line
-    except (UnicodeDecodeError, EOFError, gzip.BadGzipFile) as error:
-        raise InputError(f"{name}: cannot be read as UTF-8 text; save it as UTF-8 ({error})") from None
-
-
-def read_lines(path: Path | None) -> list[str]:
-    """The lines of a file, of a .gz file, or of standard input for None."""
-    opener: Any = gzip.open if path and path.suffix == ".gz" else open
-    with opener(path or os.dup(sys.stdin.fileno()), "rt", encoding="utf-8-sig") as file:
-        return [line.rstrip("\n") for line in stream_lines(file, path or "standard input")]
-
-
-def read_aligned(*paths: Path) -> list[list[str]]:
-    """Files whose lines belong together. Blank lines at their ends do not count."""
-    texts = [[line.strip() for line in read_lines(path)] for path in paths]
-    filled = [max((i + 1 for i, line in enumerate(text) if line), default=0) for text in texts]
-    if min(map(len, texts)) < max(filled) or not max(filled):
-        counts = ", ".join(f"{path} has {count}" for path, count in zip(paths, filled))
-        raise InputError(f"each file needs one line for each sentence, but {counts}")
-    return [text[: max(filled)] for text in texts]
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[Path]:
-    """A temporary name that becomes `path` only once it is whole, so a kill or a full disk loses nothing."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{path.name}")
-    try:
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def new_path(path: Path) -> Path:
-    if path.is_file() or (path.is_dir() and any(path.iterdir())):
-        raise InputError(f"{path} already exists; choose another --out")
-    return path
-
-
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    with writing(path) as partial:
-        partial.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
-
-
-def in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """A parallel map, for work such as decoding and hashing that releases the interpreter lock."""
-    workers = torch.get_num_threads()
-    with ThreadPoolExecutor(workers) as pool:
-        parts = pool.map(lambda part: [function(x) for x in part], batched(items, min(64, len(items) // workers + 1)))
-        return [result for part in parts for result in part]
-
-
-def batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-def read_photo(path: Path, size: int = 512) -> Image.Image:
-    """An upright RGB image. A large JPEG is decoded at the smallest scale that still covers `size`."""
-    Image.MAX_IMAGE_PIXELS = None  # replaced by the check below, which only reads the header
-    try:
-        with Image.open(path) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise ValueError(f"more than {MAX_PIXELS:,} pixels")
-            file.draft("RGB", (size, size))
-            image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(f"{path}: unreadable photo ({error})") from None
-    if image.mode.startswith("I"):  # 16-bit grey
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def square(image: Image.Image, size: int) -> Image.Image:
-    return ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
-
-
-def read_pixels(paths: Sequence[Path], size: int) -> Tensor:
-    """The photos' central squares, (photos, 3, size, size) in [-1, 1]."""
-    pixels = np.stack(in_threads(lambda path: np.asarray(square(read_photo(path, size), size)), paths))
-    return to_device(torch.from_numpy(pixels)).permute(0, 3, 1, 2) / 127.5 - 1
-
-
-def to_images(pixels: Tensor) -> list[Image.Image]:
-    arrays = ((pixels.float().clamp(-1, 1) + 1) * 127.5).round().byte().permute(0, 2, 3, 1).cpu().numpy()
-    return [Image.fromarray(array) for array in arrays]
-
-
-def file_digest(path: Path) -> str:
-    """Remembered while the file stays as it is. One just written could change again within a tick of the clock."""
-    status = os.stat(path)
-    stamp = time.time_ns() if time.time() - status.st_ctime < 2 else (status.st_ctime_ns, status.st_mtime_ns)
-    return bytes_digest(os.fspath(path), status.st_ino, stamp)
-
-
-@functools.cache
-def bytes_digest(path: str, *version: object) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return hashlib.sha256(file.read()).hexdigest()[:32]
-
-
-def photos_under(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise InputError(f"{folder}: no such folder")
-    endings = {*Image.registered_extensions(), ".heic"} - {".pdf", ".h5", ".hdf"}
-    found = (Path(root, name) for root, _, names in os.walk(folder, followlinks=True) for name in names)
-    return sorted(path for path in found if path.suffix.lower() in endings and not path.name.startswith("."))
-
-
-class PhotoFinder:
-    """Finds the photo that a list names, anywhere under a folder and whatever its letter case or extension."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    @functools.cached_property
-    def by_stem(self) -> dict[str, list[Path]]:
-        index: dict[str, list[Path]] = {}
-        for path in photos_under(self.folder):
-            index.setdefault(unicodedata.normalize("NFC", path.stem).casefold(), []).append(path)
-        return index
-
-    def __call__(self, name: str) -> Path:
-        """The path need not exist."""
-        if os.path.isfile(path := self.folder / name):
-            return path
-        plain = Path(re.sub(r"#\d+$", "", name).replace("\\", "/"))  # Ambiguous COCO's names end in #id
-        if os.path.isfile(self.folder / plain):
-            return self.folder / plain
-        key = Path(unicodedata.normalize("NFC", str(plain)).casefold())
-        found = self.by_stem.get(key.name) or self.by_stem.get(key.stem, [])
-        if not plain.is_absolute() and key.parent.name:  # a namesake in another folder is another photo
-            found = [path for path in found if path.parent.name.casefold() == key.parent.name]
-        if len(found) > 1 and len(set(map(file_digest, found))) > 1:
-            raise InputError(f"the photo name {name!r} fits both {found[0]} and {found[1]}")
-        return found[0] if found else self.folder / plain
-
-
-def inspect_photos(paths: Sequence[Path]) -> dict[Path, str | InputError]:
-    """For each photo, the digest of its bytes, or why it cannot be used."""
-
-    def inspect(path: Path) -> str | InputError:
-        try:
-            read_photo(path, 8)
-        except InputError as error:
-            return error if os.path.isfile(path) else InputError(f"{path}: missing photo")
-        return file_digest(path)
-
-    return dict(zip(paths, in_threads(inspect, paths)))
-
-
-def leave_out(problems: Sequence[str], lost: int, total: int, source: object) -> None:
-    for problem in problems:
-        note(f"Left out: {problem}")
-    if lost > MAX_LEFT_OUT * total:
-        raise InputError(f"{source}: {lost} of {total} records cannot be used; mend or remove those named above")
-
-
-# ------------------ Recipes: every format yields rows, and one function turns a row into a recipe -------------------
+MAX_WORDS = 250  # in a sentence, punctuation marks included
+SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+# ------------------------------------------- Recipes -------------------------------------------
 
 
 @dataclass(slots=True)
@@ -392,256 +53,463 @@ class Recipe:
     ingredients: list[str] = field(default_factory=list)
     steps: list[str] = field(default_factory=list)
     photos: list[Path] = field(default_factory=list)
-    split: str = "train"
+    split: str = ""  # as the data marks it; `by_split` places the unmarked
     names: list[str] | None = None  # bare ingredient names, where the data gives them
 
+    @property
+    def has_text(self) -> bool:
+        return bool(self.title or self.ingredients or self.steps)
 
+
+def ingredient_names(
+    recipe: Recipe, name_in: Callable[[str], str] = words.ingredient_name
+) -> list[str]:
+    """What the encoders see of the ingredients: no amount, unit, aside or preparation."""
+    if recipe.names is not None:
+        return recipe.names
+    return [name for name in map(name_in, recipe.ingredients) if name]
+
+
+def content_digest(recipe: Recipe) -> str:
+    """The same for the same words, whatever the id, the photo's path or the file's format."""
+    text = " ".join([recipe.title, *recipe.ingredients, *recipe.steps])
+    return files.digest(re.findall(r"[^\s,;]+", text.lower()))
+
+
+def own_splits(recipes: Sequence[Recipe], by_id: bool = False) -> dict[str, list[Recipe]]:
+    """Unmarked recipes go 8 : 1 : 1 by a hash of their text. Runs of format 1 split `by_id`."""
+    splits: dict[str, list[Recipe]] = {"train": [], "val": [], "test": []}
+    for recipe in recipes:
+        if not recipe.split:
+            digest = files.digest(recipe.id) if by_id else content_digest(recipe)
+            recipe = replace(recipe, split={0: "test", 1: "val"}.get(int(digest, 16) % 10, "train"))
+        splits[recipe.split].append(recipe)
+    return splits
+
+
+def by_split(recipes: Sequence[Recipe], by_id: bool = False) -> dict[str, list[Recipe]]:
+    """A collection without validation recipes lends that split every tenth training recipe."""
+    splits = own_splits(recipes, by_id)
+    if not splits["val"]:
+        in_order = splits["train"] if by_id else sorted(splits["train"], key=content_digest)
+        lent = {recipe.id for recipe in in_order[::10]}
+        splits["val"] = [recipe for recipe in splits["train"] if recipe.id in lent]
+        splits["train"] = [recipe for recipe in splits["train"] if recipe.id not in lent]
+    return splits
+
+
+# For each field, patterns for the simplified names of its column: the best first
 COLUMNS = {
-    "id": ("id", "recipeid", ""),
-    "title": ("title", "name", "recipename", "recipetitle", "recipe"),
-    "ingredients": ("ingredients", "ingredient", "recipeingredient"),
-    "steps": ("instructions", "steps", "directions", "method", "recipeinstructions"),
-    "photos": ("images", "image", "photos", "photo", "imagename", "imagepath", "picture"),
-    "split": ("split", "partition"),
+    "id": ["id", "recipeid", ""],
+    "title": [
+        "title",
+        "name",
+        "recipename",
+        "recipetitle",
+        "recipe",
+        ".*(title|(recipe|dish)name)",
+    ],
+    "ingredients": ["ingredients", "ingredient", "recipeingredient", ".*ingredient.*"],
+    "steps": [
+        "instructions",
+        "steps",
+        "directions",
+        "method",
+        ".*(instruction|direction|step|preparation|procedure).*",
+    ],
+    "photos": ["images?", "photos?", "imagename", "filename", ".*(image|photo|picture|img).*"],
+    "split": ["split", "partition"],
 }
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-UNITS = (
-    "(a|about|an|and|bag|bottle|box|bunch|c|can|chopped|clove|coarsely|cold|crushed|cup|dash|diced|divided|dried|drop|"
-    "extra|finely|for|fresh|freshly|g|gram|grated|ground|halved|head|inch|jar|kg|l|large|lb|lightly|liter|litre|"
-    "medium|minced|ml|more|of|optional|or|ounce|oz|package|packed|peeled|piece|pinch|pint|plus|pound|qt|quart|"
-    "shredded|slice|sliced|small|sprig|stalk|stick|tablespoon|taste|tbsp|teaspoon|thinly|to|tsp|virgin|whole)(e?s)?"
+ABOUT_A_FIELD = re.compile(
+    "(n|num|numberof|has)(step|ingr|instr|image|photo).*"
+    "|.*(count|time|minutes|quantit|amount|width|height|size|credit|caption|licen[cs]e).*"
 )
+RECIPE_LAYOUT = "title, ingredients, instructions, images"
 
 
-def words(text: str) -> list[str]:
-    return re.findall(r"[^\W\d_¼-¾⅐-⅞]+", text.lower())
+@functools.lru_cache(256)
+def columns_for(names: tuple[str, ...]) -> dict[str, list[str]]:
+    """For each field, the names among these that could hold it, the best first."""
+    usable = [name for name in names if not ABOUT_A_FIELD.fullmatch(records.simplified(name))]
+    taken = {name for name in usable if name.startswith("@")}
+    columns: dict[str, list[str]] = {}
+    for kind in ("id", "split", "photos", "ingredients", "steps", "title"):
+        columns[kind] = []
+        for pattern, name in itertools.product(COLUMNS[kind], usable):
+            if name not in taken and re.fullmatch(pattern, records.simplified(name)):
+                columns[kind].append(name)
+                taken.add(name)
+    return columns
 
 
-def ingredient_names(recipe: Recipe) -> list[str]:
-    """ "3/4 cup dried cranberry beans, rinsed" is "cranberry beans": no amount, unit, aside or preparation."""
-    if recipe.names is None:
-        recipe.names = []
-        for line in recipe.ingredients:
-            clauses = re.split(r"[,;:]| or | for | plus ", re.sub(r"\([^()]*\)", " ", line))
-            kept = ([w for w in words(c) if not re.fullmatch(UNITS, w)] for c in clauses)
-            recipe.names += [" ".join(name) for name in itertools.islice(filter(None, kept), 1)]
-    return recipe.names
+def is_recipe_header(cells: list[str]) -> bool:
+    named = tuple(cell for cell in cells if 0 < len(cell) < 40)
+    return sum(map(bool, columns_for(named).values())) > 1
 
 
-def column(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+def recipes_within(value: object, key: str = "") -> Iterator[Row]:
+    """The recipes in a JSON value, however wrapped: by id, in a list, in schema.org's @graph."""
+    if isinstance(value, list):
+        for item in value:
+            yield from recipes_within(item)
+    if not isinstance(value, dict):
+        return
+    columns = columns_for(tuple(value)) if len(value) <= 200 else columns_for(())
+    if "@type" in value:
+        is_recipe = "recipe" in str(value["@type"]).lower()
+    else:
+        is_recipe = bool(columns["ingredients"] or columns["steps"])
+    if is_recipe:
+        yield {"id": key} | value if key and not columns["id"] else value
+        return
+    is_keyed_by_id = all(isinstance(item, dict) for item in value.values())
+    is_wrapper = list(value) in (["recipe"], ["data"])
+    for name, item in value.items():
+        yield from recipes_within(item, name if is_keyed_by_id and not is_wrapper else "")
 
 
-@functools.lru_cache
-def columns_in(*names: str) -> list[str | None]:
-    """For each of `COLUMNS`, the name that it has among these."""
-    known = {column(name): name for name in names}
-    return [next((known[alias] for alias in aliases if alias in known), None) for aliases in COLUMNS.values()]
+def recipe_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    if path.name == "layer1.json":
+        yield from recipe1m_rows(path)
+        return
+    for where, value in records.rows(path, is_recipe_header, RECIPE_LAYOUT):
+        if not isinstance(value, dict | list):
+            raise InputError(f"{where}: expected an object with {RECIPE_LAYOUT}")
+        try:
+            rows = list(recipes_within(value))
+        except RecursionError:
+            raise InputError(f"{where}: nested too deeply") from None
+        if not rows and isinstance(value, dict) and "@type" not in value:
+            rows = [value]  # a title or a photo alone
+        elif not rows:
+            note(f"Left unread: {where}, which is not a recipe")
+        yield from ((where, row) for row in rows)
 
 
-def as_list(value: Any, separators: str = "\r") -> list[str]:
-    """A field as a list of texts: from a list, a list written into a cell, or one item a line."""
-    if isinstance(value, str) and "[" in value and re.match(r"""\s*\[\s*[]'"‘’“”]""", value):
-        value = ast.literal_eval(value.strip())
-    if not isinstance(value, list | dict):
-        value = "" if value is None else str(value)
-        for separator in separators:
-            value = value.replace(separator, "\n")
-        value = value.split("\n")
-    items = [value] if isinstance(value, dict) else value
-    texts = [str(item["text"] if isinstance(item, dict) else item).strip() for item in items if item is not None]
-    return [unicodedata.normalize("NFC", text) for text in texts if text]
+def to_recipe(row: Row, where: str, find: Callable[[str], Path], read: set[str]) -> Recipe:
+    """Also adds to `read` the names of the columns that it took something from."""
+    columns = columns_for(tuple(row))
 
+    def take(kind: str, split_line: Callable[[str], list[str]] | None = None) -> list[str]:
+        for name in columns[kind]:
+            is_list = kind in ("ingredients", "steps", "photos")
+            found = records.items(row[name], split_line) if is_list else records.leaves(row[name])
+            if found:
+                read.add(name)
+                return found
+        return []
 
-def to_recipe(row: Any, where: str, find: Callable[[str], Path]) -> Recipe:
-    if not isinstance(row, dict):
-        raise InputError(f"{where}: expected an object with a title, ingredients or instructions")
-    id_, title, ingredients, steps, photos, split = map(row.get, columns_in(*row))
     try:
-        id_, title, split = " ".join(as_list(id_)), " ".join(as_list(title)), " ".join(as_list(split))
-        ingredients, steps, photos = as_list(ingredients), as_list(steps), as_list(photos, "\r;|")
-    except (SyntaxError, ValueError, KeyError, RecursionError) as error:
-        raise InputError(f"{where}: a list in this record cannot be read ({error!r})") from None
+        title = " ".join(take("title")).replace("\n", " ")
+        ingredients = take("ingredients", records.split_line)
+        steps = take("steps")
+        photo_names = take("photos", records.split_paths)
+        split = " ".join(take("split")).lower()
+        recipe_id = " ".join(take("id"))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise InputError(
+            f"{where}: a list in this record is cut short or wrongly quoted; "
+            "write it as JSON, or one item a line"
+        ) from None
     if sum(map(len, [title, *ingredients, *steps])) > MAX_RECIPE:
         raise InputError(f"{where}: a recipe may hold {MAX_RECIPE:,} characters")
-    if split and split.lower() not in SPLITS:
+    if split and split not in SPLITS:
         raise InputError(f"{where}: the split is {split!r}; use train, val or test")
-    id_ = id_ or digest(title, ingredients, steps, photos)[:10]
-    split = SPLITS[split.lower()] if split else {0: "test", 1: "val"}.get(int(digest(id_), 16) % 10, "train")
-    return Recipe(id_, title, ingredients, steps, [find(name) for name in photos], split, row.get("_names"))
+    return Recipe(
+        id=recipe_id or files.digest(title, ingredients, steps, photo_names)[:10],
+        title=title,
+        ingredients=ingredients,
+        steps=steps,
+        photos=[find(name) for name in photo_names],
+        split=SPLITS.get(split, ""),
+        names=row.get("@names"),
+    )
 
 
-def json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """JSON Lines, one array or one object, streamed."""
-    with path.open("rb") as file:
-        start = file.read(4096)
-        file.seek(3 * start.startswith(b"\xef\xbb\xbf"))
-        prefix = "item" if start[file.tell() :].lstrip().startswith(b"[") else ""
-        number, mark = 0, 0
-
-        class Bounded:
-            def read(self, size: int) -> bytes:
-                if file.tell() - mark > 2 * MAX_LINE:
-                    raise InputError(f"{path}, record {number + 1}: a recipe may hold {MAX_RECIPE:,} characters")
-                return file.read(size)
-
-        try:
-            for number, row in enumerate(ijson.items(Bounded(), prefix, multiple_values=True, buf_size=4096), 1):
-                mark = file.tell()
-                yield f"{path}, record {number}", row
-        except (ijson.JSONError, UnicodeDecodeError) as error:
-            reason = str(error).splitlines()[0][:80]
-            raise InputError(f"{path}, record {number + 1}: not valid JSON in UTF-8 ({reason})") from None
+def visible_files(folder: Path) -> list[Path]:
+    paths = sorted(folder.iterdir())
+    return [path for path in paths if path.is_file() and not path.name.startswith((".", "~"))]
 
 
-def csv_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """The header is the first line that names two known columns, and that settles the separator."""
-    known = {alias for aliases in COLUMNS.values() for alias in aliases if alias}
-    csv.field_size_limit(MAX_LINE)
-    with path.open(encoding="utf-8-sig") as file:
-        lines, number, above = stream_lines(file, path), 0, 0
-        for above, line in enumerate(lines, 1):  # noqa: B007
-            headers = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in ",;\t|"}
-            if marks := [mark for mark, header in headers.items() if len(known & set(map(column, header))) > 1]:
-                break
-        else:
-            raise InputError(f"{path}: found no header with columns such as title, ingredients, instructions, images")
-        header = headers[marks[0]]
-        if twice := [name for name, count in Counter(map(column, header)).items() if count > 1 and name in known]:
-            raise InputError(f"{path}: two columns are named {twice[0]!r}")
-        rows = csv.reader(lines, delimiter=marks[0], skipinitialspace=True, strict=True)
-        try:
-            for number, cells in enumerate(rows, 1):
-                if "".join(cells[len(header) :]).strip():
-                    raise csv.Error("more cells than the header has; quote cells that hold the separator")
-                if "".join(cells).strip() and cells != header:
-                    yield f"{path}, row {above + number}", dict(reversed(list(zip(header, cells))))
-        except csv.Error as error:
-            raise InputError(f"{path}, line {above + rows.line_num}: {error}") from None
+def is_table(path: Path) -> bool:
+    return files.plain_name(path).suffix in records.ENDINGS
 
 
-def recipe1m_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """layer1.json, joined to its photos and ingredient names. Most of its recipes have no photo and are passed by."""
-    folder, where = path.parent, str(path)
-    photos: dict[str, list[str]] = {}
-    names: dict[str, list[str]] = {}
-    try:
-        for where, row in json_rows(next(iter(sorted(folder.glob("layer2*.json"))[-1:]), folder / "layer2.json")):  # noqa: B007
-            photos[row["id"]] = [image["id"] for image in row["images"]]
-        for where, row in json_rows(folder / "det_ingrs.json") if (folder / "det_ingrs.json").exists() else ():  # noqa: B007
-            if photos.get(row["id"]):
-                valid = itertools.compress(row["ingredients"], row["valid"])
-                names[row["id"]] = [sys.intern(" ".join(words(name["text"]))) for name in valid]
-        levels = {split: f"{split}/" if (folder / split).is_dir() else "" for split in ("train", "val", "test")}
-        for where, row in json_rows(path):
-            if ids := photos.pop(row["id"], None):
-                images = [f"{levels[row['partition']]}{'/'.join(name[:4])}/{name}" for name in ids]
-                yield where, row | {"images": images, "_names": names.pop(row["id"], None)}
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{where}: not a Recipe1M record ({error!r})") from None
+def split_named_by(path: Path, root: Path) -> str:
+    """The split of train.csv, or of train/metadata.jsonl."""
+    names = [files.plain_name(path).stem, *path.relative_to(root).parts[:-1]]
+    return next((SPLITS[name.lower()] for name in names if name.lower() in SPLITS), "")
 
 
-READERS = {".jsonl": json_rows, ".ndjson": json_rows, ".json": json_rows, ".csv": csv_rows, ".tsv": csv_rows}
-
-
-def recipe_file(path: Path) -> Path:
+def recipe_files(path: Path) -> list[Path]:
+    """One file; or one for each split; or, in a folder with none, all those below it."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
     if not path.is_dir():
-        return path
-    files = [p for p in sorted(path.iterdir()) if p.suffix.lower() in READERS and not p.name.startswith((".", "~"))]
-    files = [p for p in files if p.stem.lower() in ("layer1", "recipes")] or files
-    if len(files) != 1:
-        raise InputError(f"{path}: expected one .jsonl, .json or .csv file of recipes, found {len(files)}; name one")
-    return files[0]
+        return [path]
+    tables = [file for file in visible_files(path) if is_table(file)]
+    chosen = [file for file in tables if files.plain_name(file).stem in ("layer1", "recipes")]
+    for_splits = [file for file in tables if split_named_by(file, path)]
+    if len(chosen or tables) == 1:
+        return chosen or tables
+    if for_splits and not chosen:
+        return for_splits
+    if tables:
+        names = listed([file.name for file in tables])
+        raise InputError(
+            f"{path}: holds several files that could be the recipes; name one: {names}"
+        )
+    below = list(photos.walk(path))
+    if tables := [file for file in below if is_table(file)]:
+        return [file for file in tables if file.name == "layer1.json"][:1] or tables
+    for file in below:
+        files.refuse_if_not_text(file)
+    raise InputError(f"{path}: found no .jsonl, .json or .csv file with {RECIPE_LAYOUT}")
+
+
+def read_recipe_file(path: Path, unread: set[str]) -> Iterator[tuple[str, Recipe]]:
+    """Also adds to `unread` the columns that hold something and were never read."""
+    find = (
+        recipe1m_finder(path.parent) if path.name == "layer1.json" else photos.Finder(path.parent)
+    )
+    filled: set[str] = set()
+    read: set[str] = set()
+    try:
+        for where, row in recipe_rows(path):
+            filled.update(name for name, value in row.items() if value not in (None, "", []))
+            yield where, to_recipe(row, where, find, read)
+    finally:
+        unread.update(name for name in filled - read if not name.startswith("@"))
 
 
 def read_recipes(path: Path | str, limit: int = 0) -> list[Recipe]:
     """Every recipe of a collection, or the first `limit`. Photos are located but not opened."""
-    path = recipe_file(Path(path))
-    rows = recipe1m_rows if path.name == "layer1.json" else READERS.get(path.suffix.lower(), csv_rows)
-    find = PhotoFinder(path.parent)
+    root = Path(path)
+    sources = recipe_files(root)
     recipes: dict[str, Recipe] = {}
-    for where, row in itertools.islice(rows(path), limit or None):
-        recipe = to_recipe(row, where, find)
-        if recipes.setdefault(recipe.id, recipe) != recipe:
-            raise InputError(f"{where}: the id {recipe.id!r} already belongs to another recipe")
-    if not any(r.title or r.ingredients or r.steps for r in recipes.values()):
-        raise InputError(f"{path}: found no recipe with a title, ingredients or instructions")
+    unread: set[str] = set()
+    for file in sources:
+        with closing(read_recipe_file(file, unread)) as reader:
+            found = list(itertools.islice(reader, limit - len(recipes) if limit else None))
+        split = split_named_by(file, root) if len(sources) > 1 else ""
+        is_alone = len(found) == 1 and root in file.parent.parents
+        for where, recipe in found:
+            recipe.split = recipe.split or split
+            if is_alone and not any(photo.is_file() for photo in recipe.photos):
+                recipe.photos = own_photo(file.parent) or recipe.photos
+            if len(sources) > 1:  # each file may count its ids from 0
+                recipe.id = f"{file.relative_to(root).with_suffix('').as_posix()}/{recipe.id}"
+            if recipes.setdefault(recipe.id, recipe) != recipe:
+                raise InputError(f"{where}: the id {recipe.id!r} already belongs to another recipe")
+    if not any(recipe.has_text for recipe in recipes.values()):
+        has = f"; it has {listed(sorted(unread))}" if unread else ""
+        raise InputError(f"{root}: found no recipe with a title, ingredients or instructions{has}")
+    if unread:
+        note(f"Left unread: the fields {listed(sorted(unread), 50)}")
+    if root.is_dir():
+        used = (*RECIPE1M_FILES, "layer2+.json") if sources[0].name == "layer1.json" else ()
+        note_unread_files(root, [*sources, *(root / name for name in used)])
     return list(recipes.values())
 
 
-def read_recipe(path: Path) -> Recipe:
-    """One recipe, in any collection format, or as plain text: title, ingredients, a blank line, steps."""
-    if path.suffix.lower() not in READERS:
-        title, _, rest = "\n".join(read_lines(path)).strip().partition("\n")
-        parts = dict(zip(("ingredients", "steps"), re.split(r"\n\s*\n", rest.strip(), maxsplit=1)))
-        return to_recipe({"title": title, **parts}, str(path), Path)
-    recipes = read_recipes(path, 2)
-    if len(recipes) > 1:
-        raise InputError(f"{path}: expected one recipe, found several")
-    return recipes[0]
+def own_photo(folder: Path) -> list[Path]:
+    """Recipe managers give each recipe a folder. Its largest photo is the dish's."""
+    if sum(map(is_table, visible_files(folder))) > 1:
+        return []
+    return sorted(photos.under(folder), key=os.path.getsize)[-1:]
 
 
-def audit(recipes: Sequence[Recipe]) -> tuple[list[Recipe], list[tuple[str, str]]]:
-    """The recipes that make sound pairs, and each (kind of fault, message). Of two copies, the held-out one stays."""
-    photos = inspect_photos([path for recipe in recipes for path in recipe.photos])
+def note_unread_files(folder: Path, read: Sequence[Path]) -> None:
+    """Name the text and data files that lie beside those that were read."""
+    unread = []
+    for file in visible_files(folder):
+        name = files.plain_name(file)
+        is_data = (
+            is_table(file) or name.suffix in (".txt", ".parquet", ".xlsx") or language_of(file)
+        )
+        if is_data and file not in read:
+            unread.append(file.name)
+    if unread:
+        note(f"Left unread in {folder}: {listed(unread, 50)}")
+
+
+def read_recipe(path: Path | str) -> Recipe:
+    """One recipe, in any format or as plain text: title, ingredients, a blank line, steps."""
+    path = Path(path)
+    if is_table(path):
+        recipes = read_recipes(path, 2)
+        if len(recipes) > 1:
+            raise InputError(f"{path}: expected one recipe, found several")
+        return recipes[0]
+    title, _, rest = "\n".join(files.read_lines(path)).strip().partition("\n")
+    parts = re.split(r"\n\s*\n", rest.strip(), maxsplit=1)
+    row = {"title": title, **dict(zip(("ingredients", "steps"), parts))}
+    return to_recipe(row, str(path), Path, set())
+
+
+# ------------------------------------------- Recipe1M -------------------------------------------
+
+RECIPE1M_FILES = ("layer2.json", "det_ingrs.json", "remove1M.txt")
+RECIPE1M_BENCHMARK = {"train": 238_407, "val": 51_118, "test": 51_303}  # the paper's pairs
+TOO_LONG = 20  # steps or ingredients: im2recipe's mk_dataset.py drops such recipes
+
+
+def recipe1m_table(path: Path) -> Iterator[tuple[str, Row]]:
+    for where, row in records.json_rows(path):
+        if not (isinstance(row, dict) and isinstance(row.get("id"), str)):
+            raise InputError(f"{where}: not a Recipe1M record: it has no id")
+        yield where, row
+
+
+def recipe1m_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    """The benchmark's recipes in layer1.json, joined to their photos and ingredient names."""
+    layer2, detected, duplicates = (path.with_name(name) for name in RECIPE1M_FILES)
+    if path.with_name("layer2+.json").exists():  # Recipe1M+, whose photos include Recipe1M's
+        layer2 = path.with_name("layer2+.json")
+    removed = set(files.read_lines(duplicates)) if duplicates.exists() else set()
+    images = {}
+    names = {}
+    kept: Counter[str] = Counter()
+    where = str(path)
+    try:
+        for where, row in recipe1m_table(layer2):  # noqa: B007
+            if row["images"] and row["id"] not in removed:
+                images[row["id"]] = [image["id"] for image in row["images"]]
+        for where, row in recipe1m_table(detected) if detected.exists() else ():  # noqa: B007
+            if row["id"] in images:
+                valid = itertools.compress(row["ingredients"], row["valid"])
+                names[row["id"]] = [sys.intern(" ".join(words.words(x["text"]))) for x in valid]
+        for where, row in recipe1m_table(path):
+            if row["id"] not in images:
+                continue
+            own_names = names.pop(row["id"], None)
+            ingredient_count = len(row["ingredients"] if own_names is None else own_names)
+            if 0 < ingredient_count < TOO_LONG and len(row["instructions"]) < TOO_LONG:
+                kept[row["partition"]] += 1
+                own = [f"{row['partition']}/{name}" for name in images.pop(row["id"])]
+                yield where, row | {"images": own, "@names": own_names}
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{where}: not a Recipe1M record: {error} is missing or wrong") from None
+    here = " / ".join(f"{kept[split]:,}" for split in RECIPE1M_BENCHMARK)
+    paper = " / ".join(f"{count:,}" for count in RECIPE1M_BENCHMARK.values())
+    lacking = [file.name for file in (detected, duplicates) if not file.exists()]
+    note(
+        f"Recipe1M: {here} recipes have a photo in {layer2.name} and under {TOO_LONG} steps and "
+        f"ingredients. The paper's benchmark has {paper}"
+        + (f", and is also filtered by {' and '.join(lacking)}, not found here" if lacking else "")
+    )
+
+
+def recipe1m_finder(folder: Path) -> Callable[[str], Path]:
+    """Photos lie in [val/]e/f/3/d/ef3dc0de11.jpg: with the JSON files, or beside their folder."""
+    parent = folder.resolve().parent
+    roots = [folder, folder / "images", parent, parent / "images"]
+
+    @functools.cache
+    def root_of(split: str) -> Path:
+        for root in [*(root / split for root in roots), *roots]:
+            if any((root / digit).is_dir() for digit in "0123456789abcdef"):
+                return root
+        return folder
+
+    def find(name: str) -> Path:
+        split, _, image = name.partition("/")
+        return root_of(split).joinpath(*image[:4], image)
+
+    return find
+
+
+# --------------------------------------- Checking recipes ---------------------------------------
+
+
+class Fault(NamedTuple):
+    kind: str
+    message: str
+
+
+def photos_of(recipes: Sequence[Recipe]) -> list[Path]:
+    return list(itertools.chain.from_iterable(recipe.photos for recipe in recipes))
+
+
+def audit(recipes: Sequence[Recipe], by_id: bool = False) -> tuple[list[Recipe], list[Fault]]:
+    """The recipes that make sound pairs, and the faults. Of two copies, the held-out one stays."""
+    verdicts = photos.inspect(photos_of(recipes))
     owners: dict[str, Recipe] = {}
-    sound, faults = {}, []
+    sound = {}
+    faults = []
 
-    def is_copy(key: str, recipe: Recipe, what: str) -> bool:
-        if (owner := owners.setdefault(key, recipe)) is not recipe:
+    def is_copy(digest: str, recipe: Recipe, what: str) -> bool:
+        owner = owners.setdefault(digest, recipe)
+        if owner is not recipe:
             kind = "leak across splits" if owner.split != recipe.split else f"duplicate {what}"
-            faults.append((kind, f"recipe {recipe.id} ({recipe.split}): same {what} as {owner.id} ({owner.split})"))
+            same = f"same {what} as {owner.id} ({owner.split})"
+            faults.append(Fault(kind, f"recipe {recipe.id} ({recipe.split}): {same}"))
         return owner is not recipe
 
-    for recipe in sorted(recipes, key=lambda r: ("test", "val", "train").index(r.split)):
-        if not (recipe.photos and (recipe.title or recipe.ingredients or recipe.steps)):
-            lacks = "text" if recipe.photos else "photo"
-            faults.append((f"no {lacks}", f"recipe {recipe.id}: no {lacks}"))
+    splits = own_splits(recipes, by_id)
+    for recipe in [*splits["test"], *splits["val"], *splits["train"]]:
+        if not (recipe.photos and recipe.has_text):
+            lack = "no text" if recipe.photos else "no photo"
+            faults.append(Fault(lack, f"recipe {recipe.id}: {lack}"))
             continue
         kept = []
         for path in recipe.photos:
-            if isinstance(found := photos[path], InputError):
-                faults.append(
-                    ("unreadable photo" if os.path.isfile(path) else "missing photo", f"id {recipe.id}: {found}")
-                )
-            elif not is_copy(found, recipe, "photo"):
+            verdict = verdicts[path]
+            if isinstance(verdict, InputError):
+                kind = "unreadable photo" if os.path.isfile(path) else "missing photo"
+                faults.append(Fault(kind, f"recipe {recipe.id}: {verdict}"))
+            elif not is_copy(verdict, recipe, "photo"):
                 kept.append(path)
-        if kept and not is_copy(digest(recipe.title.lower(), recipe.ingredients, recipe.steps), recipe, "recipe"):
+        if kept and not is_copy(content_digest(recipe), recipe, "recipe"):
             sound[recipe.id] = replace(recipe, photos=kept)
     return [sound[recipe.id] for recipe in recipes if recipe.id in sound], faults
 
 
-def recipes_digest(recipes: Sequence[Recipe]) -> str:
-    photos = in_threads(file_digest, [path for recipe in recipes for path in recipe.photos])
-    return digest([digest(r.id, r.title, r.ingredients, r.steps, r.split, len(r.photos)) for r in recipes], photos)
+def note_empty_fields(recipes: Sequence[Recipe]) -> None:
+    for name in ("title", "ingredients", "steps", "photos"):
+        if not any(getattr(recipe, name) for recipe in recipes):
+            note(f"No recipe has any {name}. The columns that are read: {RECIPE_LAYOUT}")
+
+
+def read_pairs(path: Path | str, limit: int = 0, by_id: bool = False) -> list[Recipe]:
+    """The recipes to train or score on. Every record and photo left out is named."""
+    recipes = read_recipes(path, limit)
+    note_empty_fields(recipes)
+    sound, faults = audit(recipes, by_id)
+    leave_out([fault.message for fault in faults], len(recipes) - len(sound), len(recipes), path)
+    return sound
 
 
 def with_readable_photos(recipes: Sequence[Recipe]) -> list[Recipe]:
     """For searching, where a recipe needs no photo and copies do no harm."""
-    photos = inspect_photos([path for recipe in recipes for path in recipe.photos])
-    leave_out([str(found) for found in photos.values() if isinstance(found, InputError)], 0, 0, "")
-    return [replace(r, photos=[path for path in r.photos if isinstance(photos[path], str)]) for r in recipes]
+    verdicts = photos.inspect(photos_of(recipes))
+    broken = {path for path, verdict in verdicts.items() if isinstance(verdict, InputError)}
+    for path in sorted(broken):
+        note(f"Left out: {verdicts[path]}")
+    readable = []
+    for recipe in recipes:
+        readable.append(replace(recipe, photos=[x for x in recipe.photos if x not in broken]))
+    return readable
 
 
-def by_split(recipes: Sequence[Recipe]) -> dict[str, list[Recipe]]:
-    """A collection that marks only train and test lends every tenth training recipe to validation."""
-    splits = {name: [recipe for recipe in recipes if recipe.split == name] for name in ("train", "val", "test")}
-    if not splits["val"]:
-        splits["val"] = splits["train"][::10]
-        del splits["train"][::10]
-    return splits
+def recipes_digest(recipes: Sequence[Recipe]) -> str:
+    """Changes with any text, split or photo."""
+    texts = []
+    for x in recipes:
+        texts.append(files.digest(x.id, x.title, x.ingredients, x.steps, x.split, len(x.photos)))
+    return files.digest(texts, photos.digests(photos_of(recipes)))
 
 
-def read_pairs(path: Path | str, limit: int = 0) -> list[Recipe]:
-    """The recipes to train or score on. Every record and photo left out is named."""
-    recipes = read_recipes(path, limit)
-    sound, faults = audit(recipes)
-    leave_out([message for _, message in faults], len(recipes) - len(sound), len(recipes), path)
-    return sound
+def example_digests(recipes: Sequence[Recipe]) -> dict[str, Sequence[str]]:
+    """id -> digests of the recipe's text and of its photos, to tell overlap with training by."""
+    of_photo = photos.inspect(photos_of(recipes))
+    digests: dict[str, Sequence[str]] = {}
+    for recipe in recipes:
+        digests[recipe.id] = [content_digest(recipe), *(str(of_photo[x]) for x in recipe.photos)]
+    return digests
 
 
-# -------------------------------------------------- Parallel text ---------------------------------------------------
+# ----------------------------------------- Parallel text -----------------------------------------
 
 
 @dataclass
@@ -654,292 +522,392 @@ class Sentences:
     file: Path
 
 
-@functools.cache
-def moses(language: str) -> tuple[Any, Any, Any]:
-    from sacremoses import MosesDetokenizer, MosesPunctNormalizer, MosesTokenizer
-
-    return MosesPunctNormalizer(language), MosesTokenizer(language), MosesDetokenizer(language)
-
-
-def tokenise(line: str, language: str) -> str:
-    """Lowercase, normalise and tokenise, as Multi30k's *.lc.norm.tok.* files are."""
-    if "&apos;" in line or "&quot;" in line:  # tokenised already
-        line = detokenise(line, language)
-    line = unicodedata.normalize("NFC", line).lower()
-    plain = re.match(r"(?:[a-zß-öø-ÿ]+,? (?=[a-zß-öø-ÿ]))*", line)[0]  # type: ignore[index]
-    return plain.replace(",", " ,") + by_moses(line[len(plain) :], language)  # Moses is slow, and endings repeat
+Photos = list[Path | None]  # for each sentence
+TEXT_LAYOUT = "train.en, train.de, val.en, val.de with a sentence on each line"
+NOT_LANGUAGES = set("txt py md sh js ts csv tsv log bin idx npy npz pt pth png jpg gif tif".split())
+NOT_LANGUAGES |= set("pdf zip tar yml ini cfg pkl db xml out bak tok bpe ids src tgt".split())
+PROCESSING = re.compile(r"\.(lc|norm|tok|bpe|tc|clean)\b")
 
 
-@functools.lru_cache(2**16)
-def by_moses(text: str, language: str) -> str:
-    normaliser, tokeniser, _ = moses(language)
-    return tokeniser.tokenize(normaliser.normalize(text), return_str=True)
+def language_of(file: Path) -> str:
+    ending = files.plain_name(file).suffix.removeprefix(".")
+    return ending if re.fullmatch("[a-z]{2,3}", ending) and ending not in NOT_LANGUAGES else ""
 
 
-def detokenise(line: str, language: str) -> str:
-    return moses(language)[2].detokenize(line.split())
+def split_of(file: Path) -> str:
+    """train, val or a name that starts with test, such as test.2016. Otherwise ""."""
+    name = PROCESSING.sub("", files.plain_name(file).stem)
+    return SPLITS.get(name, name if name.startswith("test") else "")
 
 
-def check_lengths(lines: Sequence[str], name: object) -> None:
-    for number, line in enumerate(lines, 1):
-        if len(line) > MAX_WORDS and (len(line) > 20 * MAX_WORDS or len(line.split()) > MAX_WORDS):
-            raise InputError(f"{name}, line {number}: over {MAX_WORDS} words; put one sentence on each line")
+def text_files(path: Path, languages: Sequence[str]) -> dict[str, dict[str, Path]]:
+    """split -> language -> file, in a plain folder or anywhere in the multi30k/dataset repository.
+
+    A table such as train.jsonl, with a column for each language, stands for all of them.
+    """
+    folders = [path, path / "tok", path / "task1/tok", path / "data/task1/tok"]
+    if path.resolve().name == "image_splits":
+        folders = [path / "../tok"]
+    for folder in filter(Path.is_dir, folders):
+        found: dict[str, dict[str, Path]] = {}
+        tokenised_first = sorted(visible_files(folder), key=lambda file: ".tok." not in file.name)
+        for file in filter(split_of, tokenised_first):
+            own = languages if has_columns(file, languages) else [language_of(file)]
+            for language in filter(None, own):
+                earlier = found.setdefault(split_of(file), {}).setdefault(language, file)
+                if earlier != file and (".tok." in earlier.name) == (".tok." in file.name):
+                    raise InputError(
+                        f"{folder}: {earlier.name} and {file.name} are both the "
+                        f"{split_of(file)} split; move one away"
+                    )
+        if found:
+            return dict(sorted(found.items(), key=lambda x: (x[0].startswith("test"), x[0])))
+    return {}
 
 
-def text_files(path: Path) -> dict[str, dict[str, Path]]:
-    """split -> language -> file, from a plain folder or from anywhere in the multi30k/dataset repository."""
-    pattern = r"(train|val|valid|dev|test[\w-]*)(?:\.lc\.norm\.tok)?\.(?!txt)([a-z]{2,3})(?:\.gz)?"
-    for folder in (path, path / "tok", path / "task1/tok", path / "data/task1/tok", path / "../tok"):
-        files: dict[str, dict[str, Path]] = {}
-        for file in sorted(folder.iterdir(), reverse=True) if folder.is_dir() else ():
-            if match := re.fullmatch(pattern, file.name.lower()):
-                files.setdefault(SPLITS.get(match[1], match[1]), {})[match[2]] = file
-        if files:
-            return dict(sorted(files.items(), key=lambda item: (item[0].startswith("test"), item[0])))
-    raise InputError(f"{path}: found no parallel text such as train.en, train.de, val.en, val.de")
+def paired_rows(file: Path, languages: Sequence[str]) -> Iterator[tuple[str, Row]]:
+    """Rows such as {"en": ..., "de": ...}, also inside Hugging Face's {"translation": ...}."""
+
+    def is_header(cells: list[str]) -> bool:
+        return set(languages) <= {records.simplified(cell) for cell in cells}
+
+    for where, row in records.rows(file, is_header, ", ".join(languages)):
+        if isinstance(row, dict) and isinstance(row.get("translation"), dict):
+            row = row.pop("translation") | row
+        if not (isinstance(row, dict) and is_header(list(row))):
+            raise InputError(f"{where}: expected the fields {', '.join(languages)}")
+        yield where, {records.simplified(name): value for name, value in row.items()}
+
+
+def has_columns(file: Path, languages: Sequence[str]) -> bool:
+    try:
+        return is_table(file) and bool(next(paired_rows(file, languages), None))
+    except InputError:
+        return False
 
 
 def image_list(text: Path) -> Path | None:
-    folder, split = text.parent, text.name.split(".")[0]
-    lists = [folder / f"{split}.images", *(folder / up / f"image_splits/{split}.txt" for up in (".", ".."))]
-    return next(filter(Path.exists, lists), None)
+    """The file that names a photo for each line of a text."""
+    split = PROCESSING.sub("", Path(text.name.removesuffix(".gz")).stem)
+    candidates = [
+        text.parent / f"{split}.images",
+        text.parent / f"image_splits/{split}.txt",
+        text.parent / f"../image_splits/{split}.txt",
+    ]
+    return next(filter(Path.exists, candidates), None)
+
+
+def check_lengths(lines: Sequence[str], name: object, first: int = 1) -> None:
+    for number, line in enumerate(lines, first):
+        is_long = len(line) > MAX_WORDS
+        if is_long and (len(line) > 20 * MAX_WORDS or len(line.split()) > MAX_WORDS):
+            raise InputError(
+                f"{name}, line {number}: over {MAX_WORDS} words and marks; "
+                "put one sentence on each line"
+            )
+
+
+def tokenised(lines: list[str], language: str, file: Path) -> list[str]:
+    check_lengths(lines, file)
+    if ".tok." in file.name:
+        return [moses.without_bpe(line) for line in lines]
+    lines = [moses.tokenise(line, language) for line in lines]
+    check_lengths(lines, file)
+    return lines
+
+
+def read_split(source_file: Path, target_file: Path, src: str, tgt: str) -> Sentences:
+    names: list[str] = []
+    if is_table(source_file):
+        rows = [row for _, row in paired_rows(source_file, (src, tgt))]
+        source = [" ".join(records.leaves(row[src])) for row in rows]
+        target = [" ".join(records.leaves(row[tgt])) for row in rows]
+        columns = tuple(rows[0])
+        photo_column = columns_for(columns)["photos"][:1]
+        for column in photo_column:
+            names = [" ".join(records.leaves(row.get(column))) for row in rows]
+        if unread := [name for name in columns if name not in (src, tgt, *photo_column)]:
+            note(f"Left unread in {source_file}: the fields {listed(unread)}")
+    elif names_file := image_list(source_file):
+        source, target, names = files.read_aligned(source_file, target_file, names_file)
+    else:
+        source, target = files.read_aligned(source_file, target_file)
+    source = tokenised(source, src, source_file)
+    target = source if src == tgt else tokenised(target, tgt, target_file)
+    return Sentences(source, target, names, source_file)
+
+
+def half_blank(text: Sentences) -> list[str]:
+    """A message for each line that has only one of its two sides."""
+    messages = []
+    for number, (source, target) in enumerate(zip(text.source, text.target), 1):
+        if bool(source) != bool(target):
+            side = "translation" if source else "source"
+            messages.append(f"{text.file}, line {number}: the {side} is blank")
+    return messages
 
 
 def read_parallel(path: Path | str, src: str, tgt: str) -> dict[str, Sentences]:
     """Every split that has both languages."""
+    found = text_files(Path(path), (src, tgt))
     splits = {}
-    for split, files in text_files(Path(path)).items():
-        if src not in files or tgt not in files:
-            note(f"Left out: {split}, which has only {', '.join(files)}")
-            continue
-        source, target, *names = read_aligned(files[src], files[tgt], *filter(None, [image_list(files[src])]))
-        sides = {}
-        for language, lines in {src: source, tgt: target}.items():
-            check_lengths(lines, files[language])
-            sides[language] = lines if ".tok." in files[language].name else [tokenise(x, language) for x in lines]
-        splits[split] = Sentences(sides[src], sides[tgt], names[0] if names else [], files[src])
+    read = []
+    for split, by_language in found.items():
+        if src in by_language and tgt in by_language:
+            splits[split] = read_split(by_language[src], by_language[tgt], src, tgt)
+            read += [by_language[src], by_language[tgt]]
     if not splits:
-        raise InputError(f"{path}: no split has both .{src} and .{tgt} files")
+        raise no_parallel_text(Path(path), src, tgt)
+    note_unread_files(read[0].parent, read)
+    for split, text in splits.items():
+        if split != "train" and (blank := half_blank(text)):
+            if len(blank) > len(text.source) / 4:
+                raise InputError(f"{blank[0]}, as on {len(blank) - 1} more lines of {split}")
+            note(f"Scored as they stand, which lowers BLEU: {listed(blank)}")
     return splits
 
 
-def find_photos(splits: dict[str, Sentences], folder: Path | str) -> dict[str, list[Path | None]]:
-    """Each sentence's photo, or None: <split>/<line number>.png as diffusion_images.py writes, or by the image list."""
-    find = PhotoFinder(Path(folder))
-    numbered = any(path.stem.isdigit() for split in splits for path in Path(folder, split).glob("*.png"))
+def no_parallel_text(path: Path, src: str, tgt: str) -> InputError:
+    if not path.exists():
+        return InputError(f"{path}: no such folder")
+    inside = visible_files(path) if path.is_dir() else [path]
+    for file in inside:
+        files.refuse_if_not_text(file)
+    wanted = TEXT_LAYOUT.replace(".en", f".{src}").replace(".de", f".{tgt}")
+    holds = listed([file.name for file in inside]) or "no file"
+    return InputError(
+        f"{path}: found no parallel text, only {holds}. It needs a folder of {wanted}, "
+        f"or of train.jsonl and val.jsonl with the fields {src} and {tgt}"
+    )
+
+
+def numbered_photos(folder: Path, count: int) -> list[Path]:
+    """<line number>.png, counted from 1 unless there is a 0.png."""
+    first = 0 if (folder / "0.png").exists() else 1
+    if first == 0 and (folder / f"{count}.png").exists():
+        raise InputError(f"{folder}: holds both 0.png and {count}.png for {count} sentences")
+    if first == 0:
+        note(f"{folder} holds 0.png, so its photos are counted from 0")
+    return [folder / f"{first + line}.png" for line in range(count)]
+
+
+def find_photos(splits: dict[str, Sentences], folder: Path | str) -> dict[str, Photos]:
+    """Each sentence's photo or None: by the image list, or as <split>/<line number>.png."""
+    folder = Path(folder)
+    find = photos.Finder(folder)
+    is_ours = (folder / "settings.json").exists()  # written by diffusion_images.py
     named = {}
     for split, text in splits.items():
-        if numbered and (Path(folder, "settings.json").exists() or not text.image_names):
-            named[split] = [Path(folder, split, f"{line + 1}.png") for line in range(len(text.source))]
+        if text.image_names and not is_ours:
+            named[split] = [find(name) if name else folder for name in text.image_names]
         else:
-            named[split] = [find(name) if name else Path() for name in text.image_names or [""] * len(text.source)]
-    state = inspect_photos([path for path in dict.fromkeys(itertools.chain(*named.values())) if os.path.isfile(path)])
-    if not state:
-        raise InputError(f"{folder}: holds no photo named in the image lists, and no <split>/<line number>.png")
-    broken = [str(error) for error in state.values() if isinstance(error, InputError)]
-    leave_out(broken, len(broken), len(state), folder)
-    return {split: [p if isinstance(state.get(p), str) else None for p in paths] for split, paths in named.items()}
+            named[split] = numbered_photos(folder / split, len(text.source))
+    verdicts = photos.inspect(list(filter(os.path.isfile, itertools.chain(*named.values()))))
+    if not verdicts:
+        raise InputError(
+            f"{folder}: holds no photo named in the image lists, and no <split>/<line number>.png"
+        )
+    broken = [str(verdict) for verdict in verdicts.values() if isinstance(verdict, InputError)]
+    leave_out(broken, len(broken), len(verdicts), folder)
+    found = {}
+    for split, paths in named.items():
+        found[split] = [path if isinstance(verdicts.get(path), str) else None for path in paths]
+    return found
 
 
-# -------------------------------------------------- The run folder --------------------------------------------------
+def shared_photos(systems: dict[str, dict[str, Photos]]) -> dict[str, dict[str, Photos]]:
+    """Keep a sentence's photo only where every system has one, so that all see the same lines."""
+    shared: dict[str, dict[str, Photos]] = {name: {} for name in systems}
+    for name, found in systems.items():
+        for split, own in found.items():
+            lines = zip(own, *(other[split] for other in systems.values()))
+            shared[name][split] = [line[0] if all(line) else None for line in lines]
+    return shared
 
 
-@contextmanager
-def claim(folder: Path, file: str, settings: Row) -> Iterator[None]:
-    """Hold `folder` for one job: it is new, or was started with the same settings, and nobody else is using it."""
-    settings = json.loads(json.dumps({"format": FORMAT, **settings}, default=str))
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
-    if RANK == 0:
-        if (folder / file).exists():
-            before = check_format(json.loads((folder / file).read_text(encoding="utf-8")), folder)
-            names = sorted(
-                {k for k in before | settings if before.get(k) != settings.get(k)} - {"out", "data", "images"}
-            )
-            if changes := [f"{name} was {before.get(name)}, now {settings.get(name)}" for name in names]:
-                raise InputError(f"{folder} was made with other settings ({'; '.join(changes)}); choose another --out")
-        elif folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise InputError(f"{folder} already holds other files; choose a new or empty --out")
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"{folder} is in use by another process") from None
-    try:
-        if RANK == 0 and not (folder / file).exists():
-            write_lines(folder / file, [json.dumps(settings, indent=1)])
-        barrier()
-        yield
-    finally:
-        lock.release()
+def listed_photos(path: Path, sentences: Sequence[str]) -> Photos:
+    """From a file with a photo's name, or a blank, for each sentence."""
+    names = [name.strip() for name in files.read_lines(path)]
+    if any(names[len(sentences) :]) or any(line.strip() for line in sentences[len(names) :]):
+        raise InputError(f"{len(sentences)} sentences, but {path} has {len(names)} lines")
+    find = photos.Finder(path.parent)
+    names += [""] * len(sentences)
+    return [find(name) if name else None for name in names[: len(sentences)]]
 
 
-def check_format(record: Row, folder: Path) -> Row:
-    if record.get("format", 0) > FORMAT:
-        raise InputError(f"{folder} has format version {record['format']}, and this release reads {FORMAT}; upgrade it")
-    return record
+def sentence_digests(text: Sentences) -> dict[str, Sequence[str]]:
+    """ "line 7" -> the digest of its source, to tell overlap with training by."""
+    numbered = enumerate(text.source, 1)
+    return {f"line {number}": [files.digest(line)] for number, line in numbered if line}
 
 
-class Checkpoint:
-    """Keeps models and optimisers safe between epochs. Made again on the same folder, it puts them back."""
-
-    def __init__(self, folder: Path, seed: int, **parts: Any) -> None:
-        self.folder, self.seed, self.parts = folder, seed, parts
-        self.history: list[Row] = []  # a row for each finished epoch
-        self.extra: dict[str, Any] = {}  # other tensors worth keeping, such as the best weights so far
-        self.next_save = self.started = time.perf_counter()
-        if (folder / "checkpoint.pt").exists():
-            try:
-                saved = torch.load(folder / "checkpoint.pt", DEVICE, weights_only=True)
-            except (pickle.UnpicklingError, RuntimeError, EOFError):
-                raise InputError(f"{folder / 'checkpoint.pt'}: damaged; delete it to start this run again") from None
-            self.history, self.extra = saved["history"], saved["extra"]
-            for name, part in parts.items():
-                part.load_state_dict(saved[name])
-            note(f"Resuming {folder} after {len(self.history)} epochs")
-        barrier()
-
-    def epochs(self, stage: str, count: int) -> Iterator[tuple[int, torch.Generator]]:
-        """The epochs still to run, each seeded afresh, with a generator that all processes share for shuffling."""
-        for epoch in range(sum(row["stage"] == stage for row in self.history), count):
-            self.started, self.left = time.perf_counter(), count - epoch - 1
-            torch.manual_seed(int(digest(self.seed, stage, epoch, RANK)[:15], 16))
-            yield epoch, torch.Generator().manual_seed(int(digest(self.seed, stage, epoch)[:15], 16))
-
-    def log(self, stage: str, epoch: int, values: dict[str, Any]) -> None:
-        """End an epoch. Saving waits a little where it would take over a twentieth of the time."""
-        values = {name: float(value) for name, value in values.items()}
-        weights = torch.stack([weight.detach().sum() for weight in self.parts["model"].parameters()])
-        if not (all(map(math.isfinite, values.values())) and weights.isfinite().all()):
-            raise InputError(f"{stage}, epoch {epoch + 1}: the loss is not finite; the last good checkpoint is kept")
-        values["seconds"] = time.perf_counter() - self.started
-        self.history.append({"stage": stage, "epoch": epoch + 1, **values})
-        shown = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
-        left = tqdm.format_interval(self.left * values["seconds"])
-        note(f"{stage}, epoch {epoch + 1}: {shown} (at most {left} left)")
-        if RANK == 0:
-            write_lines(self.folder / "metrics.jsonl", map(json.dumps, self.history))
-        if RANK == 0 and (start := time.perf_counter()) >= self.next_save:
-            state = {name: part.state_dict() for name, part in self.parts.items()}
-            with writing(self.folder / "checkpoint.pt") as partial:
-                try:
-                    torch.save(state | {"history": self.history, "extra": self.extra}, partial)
-                except RuntimeError:
-                    raise InputError(f"cannot write {partial}; is the disk full? The last checkpoint is kept") from None
-            self.next_save = start + 20 * (time.perf_counter() - start)
+def usual_casing(path: Path | str, src: str, tgt: str) -> dict[str, str]:
+    """lowercase word -> how the training translations usually write it inside a sentence."""
+    file = text_files(Path(path), (src, tgt))["train"][tgt]
+    raw = file.parent.parent / f"raw/train.{tgt}.gz"
+    if is_table(file):
+        lines = [str(row[tgt]) for _, row in paired_rows(file, (src, tgt))]
+    else:
+        lines = files.read_lines(raw if ".tok." in file.name and raw.exists() else file)
+    counts: Counter[str] = Counter()
+    for line in lines:
+        counts.update(re.findall(r"\w+", moses.without_bpe(line))[1:])
+    usual = {word.lower(): word for word, _ in reversed(counts.most_common())}
+    return {lower: word for lower, word in usual.items() if lower != word}
 
 
-def snapshot(model: nn.Module) -> dict[str, Tensor]:
-    return {name: value.detach().clone() for name, value in model.state_dict().items()}
+def read_captions(path: Path, names: Path | None, src: str) -> Sentences:
+    """Captions as people wrote them, with an image list, or as Flickr's "photo#0<tab>caption"."""
+    names = names or image_list(path)
+    if names:
+        lines, image_names = files.read_aligned(path, names)
+    else:
+        (lines,) = files.read_aligned(path)
+        image_names = []
+        if all(re.match(r"\S+\.\w+(#\d+)?\t", line) for line in lines if line):
+            image_names = [line.partition("\t")[0] for line in lines]
+            lines = [line.partition("\t")[2] for line in lines]
+    if ".tok." in path.name:
+        lines = [moses.detokenise(line, src) for line in lines]
+    return Sentences(lines, lines, image_names, path)
 
 
-def save_tensors(path: Path, tensors: dict[str, Tensor], **record: Any) -> None:
-    """Tensors and all that is needed to use them, in one file."""
-    metadata = {"crossmodal": json.dumps({"format": FORMAT, **record}, default=str)}
-    with writing(path) as partial:
-        partial.write_bytes(safetensors.torch.save({k: v.contiguous().cpu() for k, v in tensors.items()}, metadata))
+# ------------------------------------------- Commands -------------------------------------------
 
 
-def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Row]:
-    if not path.exists():
-        raise InputError(f"{path.parent} is not a finished run: it has no {path.name}")
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            record = check_format(json.loads((file.metadata() or {})["crossmodal"]), path.parent)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise InputError(f"{path}: damaged, or not written by crossmodal ({error})") from None
-    if record["kind"] != kind:
-        raise InputError(f"{path.parent} is a run of {record['kind']}, not of {kind}")
-    return tensors, record
+def check_recipes(path: Path) -> Row:
+    recipes = read_recipes(path)
+    note_empty_fields(recipes)
+    sound, faults = audit(recipes)
+    for fault in faults:
+        note(fault.message)
+    found = own_splits(recipes)
+    usable = own_splits(sound)
+    file = recipe_files(path)[0]
+    first = recipes[0]
+    kinds = Counter(fault.kind for fault in faults)
+    return {
+        "format": "Recipe1M" if file.name == "layer1.json" else f"recipes as {file.suffix}",
+        "splits": [
+            {"split": split, "recipes": len(found[split]), "usable": len(usable[split])}
+            for split in found
+        ],
+        "with title": sum(bool(recipe.title) for recipe in recipes),
+        "with ingredients": sum(bool(recipe.ingredients) for recipe in recipes),
+        "with steps": sum(bool(recipe.steps) for recipe in recipes),
+        "faults": [{"fault": kind, "count": count} for kind, count in kinds.items()] or "none",
+        "the first recipe, as the model reads it": {
+            "title": first.title,
+            "ingredient names": ingredient_names(first),
+            "steps": first.steps,
+            "photos": [str(photo) for photo in first.photos],
+        },
+    }
 
 
-def read_results(folder: Path) -> Row | None:
-    """A finished run's results."""
-    path = folder / "results.json"
-    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+def check_text(path: Path, src: str, tgt: str, images: Path | None) -> Row:
+    splits = read_parallel(path, src, tgt)
+    found = find_photos(splits, images) if images else {}
+    digests = {split: photos.digests(list(filter(None, found[split]))) for split in found}
+    trained_on = set(splits["train"].source) if "train" in splits else set()
+    rows = []
+    for split, text in splits.items():
+        blank = sum(not (source and target) for source, target in zip(text.source, text.target))
+        row: Row = {"split": split, "sentences": len(text.source), "blank": blank}
+        if split != "train":
+            row["also in train"] = sum(line in trained_on for line in text.source)
+        if images:
+            own = digests[split]
+            row["with a photo"] = len(own)
+            row["duplicate photos"] = len(own) - len(set(own))
+            if split != "train":
+                row["photos also in train"] = len(set(own) & set(digests.get("train", [])))
+        rows.append(row)
+    split, text = next(iter(splits.items()))
+    first = {
+        f"{src}, tokenised": text.source[0],
+        f"{tgt}, tokenised": text.target[0],
+        f"{src}, restored": moses.detokenise(text.source[0], src),
+        f"{tgt}, restored": moses.detokenise(text.target[0], tgt),
+    }
+    if images:
+        first["photo"] = str(found[split][0])
+    return {
+        "format": f"parallel text, {src} to {tgt}",
+        "splits": rows,
+        "the first pair, as the model reads it": first,
+    }
 
 
-def finish(folder: Path, results: Row) -> Row:
-    write_lines(folder / "results.json", [json.dumps(results, indent=1)])
-    (folder / "checkpoint.pt").unlink(missing_ok=True)
-    note(f"Saved in {folder}")
-    return results
-
-
-# ----------------------------------------------------- Commands -----------------------------------------------------
-
-MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d26b56f3846f66a952536ffed4e401d05a/"
-MULTI30K_SHA256 = {  # of each split's files, joined in the order that `download` lists them
-    "train": "aebc00b0c7e1fe249fe1b9078f477ef55f5d010de99dad55c76d09b82564edc6",
-    "val": "caa1e6d29d1caccb20a8505ed3a80ca28e235f3984cce744b05e96e9f95bc060",
-    "test_2016_flickr": "cd8ae5e91b135890f34b7318091f07ada7c52d2c5d55e6afa6715bca04d3a0bf",
-    "test_2017_flickr": "74272aadb8b00921febc88138bab54469a8255d022c43e97665b7d8f88d1dad7",
-    "test_2017_mscoco": "a9c13969ddd165c0d7a0a514b37736952090c28204e4e3451ce0a014a23e5630",
-}
-
-
-def download(name: Literal["multi30k"], folder: Path, /) -> Row:
-    """Fetch Multi30k's English, German and French text and its image lists, from a pinned commit."""
-    for split, expected in MULTI30K_SHA256.items():
-        forms = [f"tok/{split}.lc.norm.tok.{{}}", f"raw/{split}.{{}}.gz"]
-        kinds = [form.format(language) for form in forms for language in ("en", "de", "fr")]
-        files = [f"data/task1/{file}" for file in (*kinds, f"image_splits/{split}.txt")]
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            paths = [folder / file if (folder / file).exists() else Path(scratch, Path(file).name) for file in files]
-            for file, path in zip(files, paths):
-                if not path.exists():
-                    pooch.HTTPDownloader()(MULTI30K + file, path, None)
-            if hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest() != expected:
-                raise InputError(f"{name}: the {split} files fail their checksum, and were not written to {folder}")
-            for file, path in zip(files, paths):
-                (folder / file).parent.mkdir(parents=True, exist_ok=True)
-                path.replace(folder / file)
-    return {"folder": str(folder), "splits": ", ".join(MULTI30K_SHA256)}
-
-
-def demo(folder: Path, /) -> Row:
-    """Write the demo sets, as examples of the formats."""
-    evaluate = importlib.import_module(f"{__package__}.evaluate" if __package__ else "evaluate")  # it draws them
-    return {name: str(evaluate.demo_set(name, folder)) for name in evaluate.DEMOS}
+def holds_sentences(path: Path, src: str, tgt: str) -> bool:
+    """Is it meant as parallel text, in a layout that we read or not?"""
+    if not path.is_dir():
+        return bool(language_of(path)) or has_columns(path, (src, tgt))
+    if any(src in by_language for by_language in text_files(path, (src, tgt)).values()):
+        return True
+    inside = visible_files(path)
+    if any(map(is_table, inside)):
+        return any(has_columns(file, (src, tgt)) for file in inside)
+    return any(language_of(file) or file.suffix == ".txt" for file in inside) and not any(
+        map(is_table, photos.walk(path))
+    )
 
 
 def check(path: Path, /, src: str = "en", tgt: str = "de", images: Path | None = None) -> Row:
     """Say what a recipe collection, or a parallel text and its --images, holds."""
-    try:
-        text_files(path)
-    except InputError:
-        recipes = read_recipes(path)
-        sound, faults = audit(recipes)
-        for _, message in faults:
-            note(message)
-        found, usable = Counter(r.split for r in recipes), Counter(r.split for r in sound)
-        file, kinds = recipe_file(path), Counter(kind for kind, _ in faults)
-        return {
-            "format": "Recipe1M" if file.name == "layer1.json" else f"recipes as {file.suffix}",
-            "splits": [{"split": s, "recipes": found[s], "usable": usable[s]} for s in ("train", "val", "test")],
-            **{f"with {k}": sum(bool(getattr(r, k)) for r in recipes) for k in ("title", "ingredients", "steps")},
-            "faults": [{"fault": kind, "count": count} for kind, count in kinds.items()] or "none",
-        }
-    splits = read_parallel(path, src, tgt)
-    photos = find_photos(splits, images) if images else {}
-    hashes = {split: [file_digest(p) for p in paths if p] for split, paths in photos.items()}
-    seen = set(zip(splits["train"].source, splits["train"].target)) if "train" in splits else set()
-    rows = []
-    for split, text in splits.items():
-        pairs = list(zip(text.source, text.target))
-        row: Row = {"split": split, "sentences": len(pairs), "blank": sum(not all(pair) for pair in pairs)}
-        row["also in train"] = sum(pair in seen for pair in pairs) if split != "train" else None
-        if images:
-            own, trained_on = hashes[split], hashes.get("train", [])
-            row |= {"with a photo": len(own), "duplicate photos": len(own) - len(set(own))}
-            row["photos also in train"] = len(set(own) & set(trained_on)) if split != "train" else None
-        rows.append(row)
-    return {"format": f"parallel text, {src} to {tgt}", "splits": rows}
+    if holds_sentences(path, src, tgt):
+        return check_text(path, src, tgt, images)
+    return check_recipes(path)
+
+
+def write_our_recipes(folder: Path, split_of_id: dict[str, str]) -> int:
+    """recipes.jsonl: the rows of Kaggle's CSV that our split lists, in its order."""
+    tables = sorted(folder.glob("*Mapping.csv"))
+    if not tables:
+        raise InputError(f"{folder}: the archive lacks Kaggle's CSV file of recipes")
+    find = photos.Finder(folder)
+    rows: dict[str, Row] = {}
+    for where, row in recipe_rows(tables[0]):
+        recipe_id = downloads.recipe_id(row.get("Image_Name", ""))
+        if recipe_id in split_of_id and recipe_id not in rows:
+            recipe = to_recipe(row, where, find, set())
+            rows[recipe_id] = {
+                "id": recipe_id,
+                "title": recipe.title,
+                "ingredients": recipe.ingredients,
+                "instructions": recipe.steps,
+                "images": [photo.relative_to(folder).as_posix() for photo in recipe.photos],
+                "split": split_of_id[recipe_id],
+            }
+    if len(rows) < len(split_of_id):
+        note(f"The download has only {len(rows)} of the {len(split_of_id)} recipes of our split")
+    lines = [json.dumps(rows[recipe_id]) for recipe_id in sorted(rows)]
+    target = folder / "recipes.jsonl"
+    if target.exists() and files.read_lines(target) != lines:
+        raise InputError(f"{target} already holds other recipes; move it, or name another folder")
+    files.write_lines(target, lines)
+    return len(rows)
+
+
+def download(name: Literal["recipes", "multi30k", "flickr8k"], folder: Path, /) -> Row:
+    """Fetch the Kaggle recipes with our split, Multi30k's text, or Flickr8k's photos."""
+    if name == "multi30k":
+        downloads.multi30k(folder)
+        return {"folder": str(folder), "splits": ", ".join(downloads.MULTI30K_SPLITS)}
+    if name == "flickr8k":
+        downloads.unpack(downloads.FLICKR8K, folder / "flickr8k.zip")
+        return {"folder": str(folder), "photos": len(photos.under(folder))}
+    downloads.unpack(downloads.KAGGLE, folder / "recipes.zip")
+    return {"folder": str(folder), "recipes": write_our_recipes(folder, downloads.recipe_splits())}
+
+
+def demo(folder: Path, /) -> Row:
+    """Write the demo sets, as examples of the formats."""
+    return {name: str(demos.folder(name, folder)) for name in demos.WRITERS}
 
 
 def main() -> None:
-    main_of(__doc__, {"check": check, "demo": demo, "download": download})
+    cli.run(__doc__, {"check": check, "demo": demo, "download": download})
 
 
 if __name__ == "__main__":

@@ -1,26 +1,25 @@
-"""Every test, in sections that follow the files. None needs a GPU or a download; with a GPU, they run on it."""
+"""Tests of the five scripts, in sections that follow them. support/tests has the plumbing's."""
 
 import contextlib
+import csv
 import functools
 import gzip
-import hashlib
-import http.server
 import itertools
 import json
 import math
-import os
+import random
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-import threading
 from dataclasses import replace
 from pathlib import Path
 
 import diffusers
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
@@ -32,135 +31,114 @@ import evaluate
 import mnmt
 import rdegan
 from bench import peers, plain
-
-ROOT = Path(__file__).parent
-ON_CPU = data.DEVICE.type == "cpu"
-refused = functools.partial(pytest.raises, data.InputError)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CROSSMODAL_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+from support import checkpoints, demos, devices, encoders, files, runs, scenes
+from support.tests.fixtures import (
+    ON_CPU,
+    ROOT,
+    interrupted,
+    photo,
+    refused,
+    save_clip,
+    write,
+    write_rows,
+)
+from support.tests.test_commands import two_processes
 
 
-@pytest.fixture
-def float32(monkeypatch):
-    monkeypatch.setattr(data, "fast_dtype", lambda: torch.float32)
+def assert_same_weights(first, second):
+    """On a CPU, to the bit."""
+    if ON_CPU:
+        loaded = [safetensors.torch.load_file(path) for path in (first, second)]
+        torch.testing.assert_close(*loaded, atol=0, rtol=0)
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """Run a command line in this process, and return its JSON result."""
+# --------------------------------------- data.py: recipes ---------------------------------------
 
-    def command(module, *args):
-        monkeypatch.setattr(sys, "argv", [module.__name__, *map(str, args), "--json"])
-        capsys.readouterr()
-        module.main()
-        return json.loads(capsys.readouterr().out)
-
-    return command
-
-
-def photo(path, colour="red", size=(40, 30)):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", size, colour).save(path)
-    return path
-
-
-def write(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.encode())
-    return path
-
-
-def same_tensors(a, b):
-    a, b = (data.safetensors.torch.load_file(path) for path in (a, b))
-    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
-
-
-@contextlib.contextmanager
-def interrupted(owner, name, call):
-    """Ctrl-C just before the `call`th call of a function."""
-    original, calls = getattr(owner, name), itertools.count(1)
-
-    def failing(*args, **kwargs):
-        if next(calls) == call:
-            raise KeyboardInterrupt
-        return original(*args, **kwargs)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(owner, name, failing)
-        yield
-
-
-@pytest.fixture(scope="session")
-def tiny_clip(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("clip")
-    tokenizer = diffusion_images.learn_tokenizer(["a photo depicts a red circle and a blue square"] * 2)
-    tokenizer.model_max_length = 77
-    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1}
-    vision = shape | {"image_size": 32, "patch_size": 8}
-    torch.manual_seed(3)
-    config = transformers.CLIPConfig(text_config=shape | ids, vision_config=vision, projection_dim=8)
-    for part in transformers.CLIPModel(config), tokenizer, transformers.CLIPImageProcessor(size=32, crop_size=32):
-        part.save_pretrained(folder)
-    return str(folder)
-
-
-@pytest.fixture(scope="session")
-def scenes(tmp_path_factory):
-    """The first lines of each split of the demo scenes."""
-    folder, full = tmp_path_factory.mktemp("scenes"), evaluate.demo_set("scenes")
-    for split, ending in itertools.product(("train", "val", "test"), ("en", "de", "images")):
-        lines = data.read_lines(full / f"{split}.{ending}")
-        data.write_lines(folder / f"{split}.{ending}", lines[: 64 if split == "train" else 6])
-    return {"data": str(folder), "images": str(full / "images")}
-
-
-# ------------------------------------------------- data.py: recipes -------------------------------------------------
-
-SOUP = {
-    "id": "s1",
-    "title": "Söup, $5",
-    "ingredients": ["2 leeks", "salt, to taste"],
-    "instructions": ["Chop.", "Boil."],
+LEEKS = ["2 leeks", "salt, to taste"]
+SOUP = {"id": "s1", "title": "Söup, $5", "ingredients": LEEKS, "instructions": ["Chop.", "Boil."]}
+HEADER = ("id", "title", "ingredients", "instructions", "images")
+SCHEMA_ORG = {
+    "@type": ["Recipe"],
+    "name": "S&ouml;up, $5",
+    "recipeIngredient": LEEKS,
+    "recipeInstructions": [
+        {"@type": "HowToSection", "name": "First", "itemListElement": [{"text": "<p>Chop.</p>"}]},
+        {"@type": "HowToStep", "name": "Then", "text": "Boil."},
+    ],
+    "image": {"@type": "ImageObject", "name": "A bowl", "url": "https://example.org/süppe.jpg?w=9"},
 }
 
 
-def table(separator=",", above="", header=("id", "title", "ingredients", "instructions", "images"), lists="\n".join):
-    cells = ["s1", SOUP["title"], lists(SOUP["ingredients"]), lists(SOUP["instructions"]), "my pics/Süppe"]
-    return above + separator.join(header) + "\r\n" + separator.join(f'"{cell}"' for cell in cells) + "\r\n"
+def table(separator=",", above="", header=HEADER, as_cell="\n".join):
+    cells = ["s1", SOUP["title"], as_cell(LEEKS), as_cell(SOUP["instructions"]), "my pics/Süppe"]
+    quoted = [f'"{cell}"' for cell in cells]
+    return f"{above}{separator.join(header)}\r\n{separator.join(quoted)}\r\n"
 
 
 @pytest.mark.parametrize(
     "name, text",
     [
         ("r.jsonl", json.dumps(SOUP | {"images": ["my pics/süppe.jpg"]}) + "\n\n"),
-        ("r.JSONL", "\ufeff\r\n" + json.dumps({k.upper(): v for k, v in SOUP.items()} | {"Photo": "süppe.png"})),
-        (
-            "r.json",
-            json.dumps([SOUP | {"image": "my pics\\süppe.jpg", "ingredients": "2 leeks\nsalt, to taste"}], indent=1),
-        ),
+        ("r.JSONL", "\ufeff\r\n" + json.dumps(SOUP | {"Photo": "süppe.png"}).replace("ti", "TI")),
+        ("r.json", json.dumps([SOUP | {"image": "my pics\\süppe.jpg"}], indent=1)),
+        ("r.json", json.dumps({"name": "Book", "recipes": [SOUP | {"file_name": "süppe"}]})),
+        ("r.json", json.dumps({"@graph": [{"@type": "WebSite", "name": "A kitchen"}, SCHEMA_ORG]})),
+        ("r.json", json.dumps([{"@type": "Organization", "name": "A kitchen"}, SCHEMA_ORG])),
         ("r.csv", table()),
         ("r.csv", table(";", "\ufeffMy recipes, 2026\r\n;;;;\r\n") + ";;;;\r\n\r\n"),
-        ("r.tsv", table("\t", header=("ID", " Name ", "INGREDIENTS", "Steps", "Photo"))),
-        ("r.csv", table(header=("", "Title", "Ingredients", "Instructions", "Image_Name"), lists=repr)),
+        ("r.tsv", table("\t", header=("ID", " Name ", "Ingredient List", "Preparation", "Photo"))),
+        ("r.csv", table(header=("", "Title", "Ingredients", "Steps", "Image_Name"), as_cell=repr)),
     ],
+    ids=lambda value: value[:20],
 )
 def test_every_way_of_saving_a_recipe_reads_the_same(tmp_path, name, text):
     picture = photo(tmp_path / "my pics/süppe.jpg")
     write(tmp_path / name, text)
-    assert data.read_recipes(tmp_path) == [
-        data.Recipe("s1", "Söup, $5", SOUP["ingredients"], ["Chop.", "Boil."], [picture], "val")
+    (recipe,) = data.read_recipes(tmp_path)
+    assert recipe == data.Recipe(recipe.id, "Söup, $5", LEEKS, ["Chop.", "Boil."], [picture])
+
+
+def random_rows(rng):
+    pieces = ["leek", "Jalapeño", "दाल", "大根", "½", "cook's", '2"', "a,b", "x;y", "\\", "&", "<"]
+
+    def texts():
+        return [" ".join(["a", *rng.choices(pieces, k=3)]) for _ in range(rng.randint(2, 4))]
+
+    return [
+        {"id": f"k{number}", "title": texts()[0], "ingredients": texts(), "steps": texts()}
+        for number in range(rng.randint(1, 5))
     ]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_collection_reads_back_from_every_form(tmp_path, seed):
+    rng = random.Random(seed)
+    rows = random_rows(rng)
+    keyed = {row["id"]: {name: row[name] for name in row if name != "id"} for row in rows}
+    paths = [
+        write_rows(tmp_path / "a.jsonl", rows),
+        write(tmp_path / "b.json", json.dumps(rows, ensure_ascii=False)),
+        write(tmp_path / "c.json", json.dumps(keyed)),
+        tmp_path / "d.jsonl.gz",
+    ]
+    paths[-1].write_bytes(gzip.compress(paths[0].read_bytes()))
+    cell_writers = [
+        repr,
+        json.dumps,
+        "\n".join,
+        lambda x: str(np.array(x)),
+        lambda x: repr(tuple(x)),
+    ]
+    for number, as_cell in enumerate(cell_writers):
+        paths.append(tmp_path / f"{number}.csv")
+        with paths[-1].open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, delimiter=rng.choice(",;\t|"))
+            writer.writerow(rows[0])
+            for row in rows:
+                lists = [as_cell(row["ingredients"]), as_cell(row["steps"])]
+                writer.writerow([row["id"], row["title"], *lists])
+    for path in paths:
+        assert data.read_recipes(path) == [data.Recipe(**row) for row in rows], path.name
 
 
 @pytest.mark.parametrize(
@@ -168,17 +146,22 @@ def test_every_way_of_saving_a_recipe_reads_the_same(tmp_path, name, text):
     [
         ("r.jsonl", json.dumps(SOUP) + '\n{"title": oops}', "record 2: not valid JSON"),
         ("r.jsonl", json.dumps(SOUP) + "\n7\n", "record 2: expected an object"),
-        ("r.jsonl", json.dumps(SOUP) + json.dumps(SOUP | {"title": "Pie"}), "record 2: the id 's1'"),
+        ("r.jsonl", json.dumps(SOUP) + json.dumps(SOUP | {"title": "Pie"}), "record 2: the id"),
         ("r.jsonl", json.dumps(SOUP | {"split": "holdout"}), "record 1: the split is 'holdout'"),
         ("r.jsonl", json.dumps(SOUP | {"title": "x" * 100_001}), "record 1: a recipe may hold"),
-        ("r.jsonl", '{"title": "' + "x" * 11_000_000, "record 1: a recipe may hold"),
+        ("r.jsonl", '{"title": "' + "x" * 11_000_000, "record 1: not valid JSON"),
+        ("r.jsonl", '{"title": ' + "9" * 5000 + "}", "record 1: not valid JSON"),
+        ("r.json", "[" * 100_000 + "]" * 100_000, "record 1: .*nested too deeply"),
+        ("r.json", json.dumps([SOUP])[:-1], "record 2: not valid JSON"),
         ("r.json", "[]", "found no recipe"),
-        ("r.csv", "title;ingredients\nsoup;[‘leek’, ‘salt’]\n", "row 2: a list in this record"),
+        ("r.csv", "title;ingredients\nsoup;['leek' ... 'salt']\n", "row 2: a list in this record"),
+        ("r.csv", "title;ingredients\nsoup;['leek', 'sa\n", "row 2: a list in this record"),
         ("r.csv", "a,b\n1,2\n", "found no header"),
         ("r.csv", "title,ingredients\nsoup,leek,salt\n", "line 2: more cells"),
         ("r.csv", 'title,ingredients\nsoup,"leek\npie,egg\n', "unexpected end"),
         ("r.csv", "title,ingredients,Title\na,b,c\n", "two columns"),
         ("r.csv", "x" * 1_000_002, "line 1"),
+        ("r.parquet", "PAR1\0", "is a Parquet file"),
     ],
     ids=lambda value: value[:20],
 )
@@ -187,547 +170,583 @@ def test_bad_recipe_files_are_refused_by_file_and_record(tmp_path, name, text, m
         data.read_recipes(write(tmp_path / name, text))
 
 
-def test_recipe1m_is_joined_by_id(tmp_path):
-    def recipe(id_):
-        lines = {"ingredients": [{"text": "6 oz penne"}, {"text": "(serves 4)"}], "instructions": [{"text": "Boil."}]}
-        return {"id": id_, "title": "Penne", "partition": "val", **lines}
+def test_check_names_what_it_leaves_unread_and_shows_the_first_recipe(tmp_path, run):
+    row = {
+        "RecipeName": "Fry",
+        "all_ingredients": "2 Turnips - diced,Salt",
+        "n_steps": 1,
+        "Zub": "x",
+    }
+    write_rows(tmp_path / "recipes.jsonl", [row])
+    write(tmp_path / "train.py", "")
+    write(tmp_path / "more.csv", "")
+    first = run(data, "check", tmp_path)["the first recipe, as the model reads it"]
+    assert (first["title"], first["ingredient names"]) == ("Fry", ["turnips", "salt"])
+    for expected in ("the fields Zub, n_steps", "more.csv", "No recipe has any steps"):
+        assert expected in run.notes
 
-    names = {"id": "b", "valid": [True, False], "ingredients": [{"text": "Whole - wheat penne"}, {"text": "serves"}]}
-    write(tmp_path / "layer1.json", json.dumps([recipe("a"), recipe("b")]))
-    write(tmp_path / "layer2.json", json.dumps([{"id": "b", "images": [{"id": "ef3dc0de11.jpg"}]}]))
-    write(tmp_path / "det_ingrs.json", json.dumps([names]))
+
+def test_a_folder_for_each_split_or_for_each_recipe(tmp_path):
+    for split in ("train", "test"):
+        write_rows(tmp_path / f"a/{split}/metadata.jsonl", [{"file_name": "0.png", "title": split}])
+        photo(tmp_path / f"a/{split}/0.png")
+    found = {recipe.split: recipe.photos for recipe in data.read_recipes(tmp_path / "a")}
+    assert found == {split: [tmp_path / f"a/{split}/0.png"] for split in ("train", "test")}
+    write_rows(tmp_path / "b/soup/recipe.json", [SOUP | {"image": "https://example.org/x.jpg"}])
+    picture = photo(tmp_path / "b/soup/images/original.webp")
+    assert data.read_recipes(tmp_path / "b")[0].photos == [picture]
+
+
+def test_recipe1m_is_read_as_its_benchmark(tmp_path, capsys):
+    def recipe(name, steps=1):
+        ingredients = [{"text": "6 oz penne"}, {"text": "(serves 4)"}]
+        text = {"ingredients": ingredients, "instructions": [{"text": "Boil."}] * steps}
+        return {"id": name, "title": "Penne", "partition": "val", **text}
+
+    folder = tmp_path / "recipe1M_layers"
+    recipes = [recipe("no photo"), recipe("b"), recipe("long", steps=20), recipe("copy")]
+    write(folder / "layer1.json", json.dumps(recipes))
+    images = [{"id": name, "images": [{"id": "ef3dc0de11.jpg"}]} for name in ("b", "long", "copy")]
+    write(folder / "layer2+.json", json.dumps(images))
+    write(folder / "layer2.json", "[]")
+    names = [{"text": "Whole - wheat penne"}, {"text": "serves"}]
+    write_rows(
+        folder / "det_ingrs.json", [{"id": "b", "valid": [True, False], "ingredients": names}]
+    )
+    write(folder / "remove1M.txt", "copy\n")
     picture = photo(tmp_path / "val/e/f/3/d/ef3dc0de11.jpg")
-    expected = data.Recipe(
-        "b", "Penne", ["6 oz penne", "(serves 4)"], ["Boil."], [picture], "val", ["whole wheat penne"]
-    )
-    assert data.read_recipes(tmp_path) == [expected]
+    (found,) = data.read_recipes(folder)
+    assert (found.id, found.split, found.photos) == ("b", "val", [picture])
+    assert found.names == ["whole wheat penne"]
+    assert re.search("0 / 1 / 0 .* 238,407 / 51,118 / 51,303", capsys.readouterr().err)
 
 
-def test_the_split_by_id_is_stable_and_eight_to_one_to_one(tmp_path):
-    rows = [json.dumps({"id": i, "title": f"dish {i}"}) for i in range(2000)]
-    forward = {r.id: r.split for r in data.read_recipes(write(tmp_path / "a.jsonl", "\n".join(rows)))}
-    assert {
-        r.id: r.split for r in data.read_recipes(write(tmp_path / "b.jsonl", "\n".join(rows[::-3])))
-    }.items() <= forward.items()
-    assert [list(forward.values()).count(s) / 2000 for s in ("train", "val", "test")] == pytest.approx(
-        [0.8, 0.1, 0.1], abs=0.02
-    )
+def test_the_split_goes_by_content_and_is_eight_to_one_to_one(tmp_path):
+    def split_of_title(rows):
+        splits = data.own_splits(data.read_recipes(write_rows(tmp_path / "r.jsonl", rows)))
+        return {recipe.title: recipe.split for recipe in itertools.chain(*splits.values())}
+
+    titles = [f"dish {number}" for number in range(2000)]
+    with_ids = split_of_title([{"id": n, "title": x, "image": "a"} for n, x in enumerate(titles)])
+    without = split_of_title([{"title": title, "image": "./a"} for title in titles[::-3]])
+    assert without.items() <= with_ids.items()
+    shares = [list(with_ids.values()).count(split) / 2000 for split in ("train", "val", "test")]
+    assert shares == pytest.approx([0.8, 0.1, 0.1], abs=0.02)
 
 
-def test_validation_is_lent_by_training_where_there_is_none():
-    splits = data.by_split([data.Recipe(str(i), split="test" if i > 19 else "train") for i in range(22)])
-    assert [r.id for r in splits["val"]] == ["0", "10"] and (len(splits["train"]), len(splits["test"])) == (18, 2)
-
-
-def test_ingredient_names_lose_amounts_and_units():
-    lines = [
-        "3/4 cup dried cranberry beans, rinsed",
-        "1 (14-oz.) can tomatoes",
-        "½ tsp salt or soy",
-        "2 large, ripe pears",
-        "3",
-    ]
-    assert data.ingredient_names(data.Recipe(ingredients=lines)) == [
-        "cranberry beans",
-        "tomatoes",
-        "salt",
-        "ripe pears",
-    ]
+def test_validation_is_lent_by_training_in_any_order():
+    recipes = [data.Recipe(str(n), f"dish {n}", split="train") for n in range(20)]
+    splits = data.by_split(recipes)
+    assert (len(splits["train"]), len(splits["val"])) == (18, 2)
+    assert data.by_split(recipes[::-1])["val"] == splits["val"][::-1]
 
 
 def test_faults_are_counted_named_and_kept_out_of_training(tmp_path, run, capsys):
     for name, colour in {"a": "red", "copy": "red", "b": "blue", "c": "green"}.items():
         photo(tmp_path / f"{name}.png", colour)
-    (tmp_path / "cut.jpg").write_bytes(photo(tmp_path / "cut.jpg", size=(400, 300)).read_bytes()[:900])
-    rows = [("leak", "copy", "train"), ("held", "a", "test"), ("cut", "cut", "train"), ("gone", "x", "val")]
-    rows += [("fine", "b", "train"), ("fine", "c", "train")]
-    lines = [
-        json.dumps({"id": i, "title": title, "image": image, "split": s}) for i, (title, image, s) in enumerate(rows)
-    ]
-    write(tmp_path / "recipes.jsonl", "\n".join(lines))
+    cut = photo(tmp_path / "cut.jpg", size=(400, 300))
+    cut.write_bytes(cut.read_bytes()[:900])
+    rows = "0,leak,copy,train\n1,held,a,test\n2,cut,cut,train\n3,gone,x,val\n"
+    write(tmp_path / "r.csv", f"id,title,image,split\n{rows}4,fine,b,train\n5,fine,c,train")
     faults = {row["fault"]: row["count"] for row in run(data, "check", tmp_path)["faults"]}
-    assert faults == {"missing photo": 1, "leak across splits": 1, "unreadable photo": 1, "duplicate recipe": 1}
-    assert [r.id for r in data.audit(data.read_recipes(tmp_path))[0]] == ["1", "4"]
+    kinds = ("missing photo", "leak across splits", "unreadable photo", "duplicate recipe")
+    assert faults == dict.fromkeys(kinds, 1)
+    sound, _ = data.audit(data.read_recipes(tmp_path))
+    assert [recipe.id for recipe in sound] == ["1", "4"]
     with refused(match="4 of 6 records"):
         data.read_pairs(tmp_path)
     assert "cut.jpg: unreadable" in capsys.readouterr().err
 
 
-def test_a_photo_name_that_fits_two_photos_is_refused_and_a_namesake_is_not_taken(tmp_path):
-    photo(tmp_path / "a/x.png", "red"), photo(tmp_path / "b/x.png", "blue")
-    with refused(match="fits both"):
-        data.PhotoFinder(tmp_path)("x")
-    assert not data.PhotoFinder(tmp_path)("c/x.png").exists()
-
-
-# -------------------------------------------- data.py: photos and text --------------------------------------------
-
-
-def test_photos_as_phones_and_the_web_save_them(tmp_path):
-    def read(image, name, **options):
-        image.save(tmp_path / name, **options)
-        return data.read_photo(tmp_path / name)
-
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    assert read(Image.new("RGB", (40, 20)), "a.jpg", exif=turned).size == (20, 40)
-    assert read(Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "b.png").getpixel((0, 0)) == (255, 255, 255)
-    assert read(Image.new("P", (4, 4), 0), "c.gif", transparency=0).getpixel((0, 0)) == (255, 255, 255)
-    assert read(Image.fromarray(np.full((4, 4), 0x8000, np.uint16)), "d.png").getpixel((0, 0)) == (128, 128, 128)
-    assert read(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "e.jpg").getpixel((0, 0)) == pytest.approx(
-        (255, 0, 0), abs=2
-    )
-    with refused(match="f.png.*more than"):
-        read(Image.new("1", (15_000, 15_000)), "f.png")
-
-
-def test_only_line_feeds_and_carriage_returns_end_a_line(tmp_path):
-    path = write(tmp_path / "t", "\ufeffa\u2028b\x85c\x0cd\r\n\r\nlast")
-    assert data.read_lines(path) == ["a\u2028b\x85c\x0cd", "", "last"]
-    path.write_bytes("Grüße".encode("latin-1"))
-    with refused(match="save it as UTF-8"):
-        data.read_lines(path)
-
-
-def test_tokenising_follows_multi30k_and_is_safe_to_repeat():
-    expected = "the man &apos;s dog , &quot; rex , &quot; runs ."
-    assert data.tokenise("The man’s\u00a0dog,\t“Rex”, runs.", "en") == expected == data.tokenise(expected, "en")
-
-
-@pytest.mark.parametrize("language", ["en", "de", "fr"])
-def test_passing_plain_words_by_moses_changes_nothing(language):
-    pieces, rng = ["a ", "dog ", "no", "é", "ß", "b, ", ". ", "\u00a0", *".,'\" 5’():%-…&s"], np.random.default_rng(0)
-    for line in ("".join(rng.choice(pieces, rng.integers(1, 10))) for _ in range(1000)):
-        assert data.tokenise(line, language) == plain.tokenised([line], language)[0]
-
-
-def multi30k_like(root):
-    for split, (language, line) in itertools.product(
-        ("train", "val"), {"en": "A Dog.", "de": "Ein Hund.", "fr": "Un chien."}.items()
-    ):
-        write(root / f"data/task1/tok/{split}.lc.norm.tok.{language}", line.lower().replace(".", " .\n"))
-        write(root / f"data/task1/raw/{split}.{language}.gz", "").write_bytes(gzip.compress(line.encode()))
-        write(root / f"data/task1/image_splits/{split}.txt", "COCO_1.jpg#77\n")
-    return root
+# ------------------------------------ data.py: parallel text ------------------------------------
 
 
 @pytest.mark.parametrize(
-    "inside", ["", "data", "data/task1", "data/task1/tok", "data/task1/raw", "data/task1/image_splits"]
+    "inside",
+    ["", "data", "data/task1", "data/task1/tok", "data/task1/raw", "data/task1/image_splits"],
 )
 def test_multi30k_reads_from_any_of_its_folders(tmp_path, inside):
-    splits = data.read_parallel(multi30k_like(tmp_path) / inside, "en", "de")
-    assert (splits["val"].source, splits["val"].target) == (["a dog ."], ["ein hund ."])
+    task = tmp_path / "data/task1"
+    for language, line in {"en": "A Dog.", "de": "Ein Hund."}.items():
+        write(task / f"tok/train.lc.norm.tok.{language}", line.lower().replace(".", " .\n"))
+        write(task / f"raw/train.{language}.gz", "").write_bytes(gzip.compress(line.encode()))
+    write(task / "image_splits/train.txt", "COCO_1.jpg#77\n")
+    splits = data.read_parallel(tmp_path / inside, "en", "de")
+    assert (splits["train"].source, splits["train"].target) == (["a dog ."], ["ein hund ."])
     picture = photo(tmp_path / "photos/deep/coco_1.PNG")
-    assert data.find_photos(splits, tmp_path / "photos") == {"train": [picture], "val": [picture]}
-    assert mnmt.usual_casing(tmp_path / inside, "de") == {"hund": "Hund"}
+    assert data.find_photos(splits, tmp_path / "photos") == {"train": [picture]}
+    assert data.usual_casing(tmp_path / inside, "en", "de") == {"hund": "Hund"}
 
 
-def test_parallel_text_must_line_up_and_photos_must_match(tmp_path):
-    write(tmp_path / "train.en", "a\nb\n\n\n"), write(tmp_path / "train.de", "x\ny")
-    assert data.read_parallel(tmp_path, "en", "de")["train"].source == ["a", "b"]
-    with refused(match="holds no photo"):
-        data.find_photos(data.read_parallel(tmp_path, "en", "de"), photo(tmp_path / "p/z.png").parent)
-    write(tmp_path / "train.images", "1.jpg\n2.jpg\n3.jpg\n")
-    with refused(match="train.en has 2.*train.images has 3"):
+def test_fairseqs_and_hugging_faces_layouts_give_the_same_sentences(tmp_path, run):
+    pair = {"en": "A wheelbarrow & hay.", "de": "Eine Schubkarre."}
+    for split in ("train", "valid", "test.2016", "test.coco"):
+        write(tmp_path / f"fairseq/{split}.en", "a wheel@@ barrow &amp; hay .\n")
+        write(tmp_path / f"fairseq/{split}.de", "eine schub@@ karre .\n")
+        write_rows(tmp_path / f"rows/{split}.jsonl", [{"translation": pair}])
+        write(tmp_path / f"table/{split}.csv", f"DE;EN\n{pair['de']};{pair['en']}\n")
+    for layout in ("fairseq", "rows", "table"):
+        splits = data.read_parallel(tmp_path / layout, "en", "de")
+        assert list(splits) == ["train", "val", "test.2016", "test.coco"]
+        for text in splits.values():
+            assert text.source + text.target == ["a wheelbarrow &amp; hay .", "eine schubkarre ."]
+    write(tmp_path / "fairseq/extra.en", "")
+    first = run(data, "check", tmp_path / "fairseq")["the first pair, as the model reads it"]
+    assert first["en, restored"] == "a wheelbarrow & hay."
+    assert "extra.en" in run.notes
+
+
+@pytest.mark.parametrize(
+    "extra, message",
+    [
+        ({"train.images": "1.jpg\n2.jpg\n3.jpg\n"}, "train.en has 2.*train.images has 3"),
+        ({"val.en": "a", "dev.en": "b"}, "dev.en and val.en are both"),
+        ({"test.en": "a\nb\n", "test.de": "\n\n"}, "line 1: the translation is blank"),
+        ({"train.en": "a\n" + '"' * 4999}, "line 2: over 250 words"),
+    ],
+)
+def test_doubtful_parallel_text_is_refused(tmp_path, extra, message):
+    for name, text in ({"train.en": "a\nb\n\n\n", "train.de": "x\ny"} | extra).items():
+        write(tmp_path / name, text)
+    with refused(match=message):
         data.read_parallel(tmp_path, "en", "de")
-    with refused(match="line 2: over 250 words"):
-        data.check_lengths(["a", "a " * 251], "f")
 
 
-def test_download_checks_its_files(tmp_path, monkeypatch):
-    served = multi30k_like(tmp_path / "served") / "data/task1"
-    names = [form.format(x) for form in ("tok/val.lc.norm.tok.{}", "raw/val.{}.gz") for x in ("en", "de", "fr")]
-    checksum = hashlib.sha256(b"".join((served / name).read_bytes() for name in [*names, "image_splits/val.txt"]))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "served")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(data, "MULTI30K", f"http://127.0.0.1:{server.server_port}/")
-        monkeypatch.setattr(data, "MULTI30K_SHA256", {"val": checksum.hexdigest()})
-        data.download("multi30k", tmp_path / "good")
-        write(served / names[0], "tampered")
-        with refused(match="checksum"):
-            data.download("multi30k", tmp_path / "bad")
-        server.shutdown()
-    assert data.read_parallel(tmp_path / "good", "en", "fr")["val"].target == ["un chien ."]
-    assert not list((tmp_path / "bad").iterdir())
+def test_sentences_in_another_layout_get_advice_about_sentences(tmp_path):
+    write(tmp_path / "deu.txt", "Sit down.\tSetz dich.\n")
+    with refused(match="only deu.txt. It needs a folder of train.en"):
+        data.check(tmp_path)
 
 
-# ----------------------------------------- The feature cache, and run folders -----------------------------------------
+def test_numbered_photos_may_count_from_zero(tmp_path):
+    write(tmp_path / "train.en", "a\nb\n")
+    splits = data.read_parallel(tmp_path, "en", "en")
+    with refused(match="holds no photo"):
+        data.find_photos(splits, photo(tmp_path / "p/z.png").parent)
+    paths = [photo(tmp_path / f"p/train/{number}.png") for number in (0, 1)]
+    assert data.find_photos(splits, tmp_path / "p") == {"train": paths}
+    photo(tmp_path / "p/train/2.png")
+    with refused(match="both 0.png and 2.png"):
+        data.find_photos(splits, tmp_path / "p")
 
 
-def test_the_cache_follows_content_and_survives_a_torn_write(tmp_path):
-    computed = []
-
-    def red(paths):
-        computed.extend(path.stem for path in paths)
-        return torch.tensor([[data.read_photo(path).getpixel((0, 0))[0], 1.0] for path in paths])
-
-    a, b = photo(tmp_path / "a.png", (10, 0, 0)), photo(tmp_path / "b.png", (20, 0, 0))
-    assert evaluate.cached("red", [a, b, a], red)[:][:, 0].tolist() == [10, 20, 10]
-    for name, torn in {"rows.f16": b"\1\2\3\4\5\6", "keys": b"0123"}.items():
-        with (data.cache_folder() / "features/red" / name).open("ab") as file:
-            file.write(torn)
-    photo(a, (30, 0, 0))
-    features = evaluate.cached("red", [b, a], red)
-    assert features[:][:, 0].tolist() == [20, 30] and computed == ["a", "b", "a"]
-    assert isinstance(features.store, np.memmap) and features.store.dtype == np.float16
-
-
-def test_a_digest_is_remembered_only_until_the_file_changes(tmp_path, monkeypatch):
-    path, later = write(tmp_path / "f", "one"), data.time.time() + 60
-    monkeypatch.setattr(data.time, "time", lambda: later)
-    before, reads = data.file_digest(path), data.bytes_digest.cache_info().misses
-    assert data.file_digest(path) == before and data.bytes_digest.cache_info().misses == reads
-    os.utime(write(path, "two"), (0, 0))
-    assert data.file_digest(path) == hashlib.sha256(b"two").hexdigest()[:32]
-
-
-def test_an_encoder_is_known_by_its_weights(tiny_clip):
-    encoder = evaluate.Encoder(tiny_clip)
-    before = encoder.identity("photos")
-    assert before == evaluate.Encoder(tiny_clip).identity("photos")
-    encoder.model.visual_projection.weight.data += 0.1
-    assert encoder.identity("photos") != before
-
-
-def test_a_folder_serves_one_job(tmp_path):
-    with data.claim(tmp_path / "run", "config.json", {"lr": 1}), refused(match="in use"):
-        data.claim(tmp_path / "run", "config.json", {"lr": 1}).__enter__()
-    with refused(match="lr was 1, now 2"):
-        data.claim(tmp_path / "run", "config.json", {"lr": 2}).__enter__()
-    with refused(match="other files"):
-        data.claim(tmp_path, "config.json", {}).__enter__()
-
-
-def test_nan_and_a_full_disk_leave_the_last_checkpoint(tmp_path, monkeypatch):
-    def full(state, path):
-        path.write_bytes(b"half")
-        raise RuntimeError("file write failed")
-
-    model = torch.nn.Linear(1, 1)
-    checkpoint, good = data.Checkpoint(tmp_path, 0, model=model), model.weight.item()
-    for epoch, _ in checkpoint.epochs("s", 1):
-        checkpoint.log("s", epoch, {"loss": 1})
-    model.weight.data += 1
-    checkpoint.next_save = 0
-    with refused(match="not finite"):
-        checkpoint.log("s", 1, {"loss": math.nan})
-    monkeypatch.setattr(torch, "save", full)
-    with refused(match="disk full"):
-        checkpoint.log("s", 1, {"loss": 1})
-    assert [epoch for epoch, _ in data.Checkpoint(tmp_path, 0, model=model).epochs("s", 3)] == [1, 2]
-    assert model.weight.item() == good
-
-
-def test_foreign_runs_are_refused_and_run_no_code(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "sprung"),)
-
-    torch.save({"history": Trap()}, tmp_path / "checkpoint.pt")
-    with refused(match="checkpoint.pt"):
-        data.Checkpoint(tmp_path, 0)
-    assert not (tmp_path / "sprung").exists()
-    data.save_tensors(tmp_path / "weights.safetensors", {}, kind="mnmt", format=99)
-    with refused(match="format version 99"):
-        mnmt.load(tmp_path)
-    with refused(match="a run of mnmt, not of rdegan"):
-        rdegan.load(ROOT / "fixtures/format-1/mnmt")
-
-
-def test_runs_of_format_1_still_open(float32):
-    expected = json.loads((ROOT / "fixtures/format-1/expected.json").read_text(encoding="utf-8"))
-    assert mnmt.load(ROOT / "fixtures/format-1/mnmt").translate(["A red circle."]) == expected["translation"]
-    dishes = rdegan.load(ROOT / "fixtures/format-1/rdegan")
-    found = dishes.search(text="tomato stew", top=2)
-    assert [row["id"] for row in found] == expected["ids"]
-    assert [row["score"] for row in found] == pytest.approx(expected["scores"], abs=2e-3)
-    assert len(dishes.model.painters) == 2
-
-
-# ---------------------------------------------------- evaluate.py ----------------------------------------------------
+# ------------------------------------------ evaluate.py ------------------------------------------
 
 
 @pytest.mark.parametrize("count", [1, 7, 2100])
 def test_ranks_equal_brute_force(count):
-    photos = torch.randn(count, 8, dtype=torch.float64)
-    recipes = photos + 0.2 * torch.randn_like(photos)
-    cosines = F.normalize(photos) @ F.normalize(recipes).T
-    for found, matrix in zip(evaluate.ranks(photos, recipes), (cosines, cosines.T)):
-        brute = (matrix.argsort(1, descending=True) == torch.arange(count)[:, None]).nonzero()[:, 1] + 1
-        assert torch.equal(found, brute)
+    V = torch.randn(count, 8, dtype=torch.float64)
+    R = V + 0.2 * torch.randn_like(V)
+    cosines = F.normalize(V) @ F.normalize(R).T
+    for found, matrix in zip(evaluate.ranks(V, R), (cosines, cosines.T)):
+        is_true_match = matrix.argsort(1, descending=True) == torch.arange(count)[:, None]
+        assert np.array_equal(found, is_true_match.nonzero()[:, 1] + 1)
 
 
 def test_recall_by_hand_and_collapse_scores_no_better_than_chance(capsys):
-    recipes = torch.tensor([[1.0, 0], [0, 1], [-1, 0]])
-    there, back, chance = evaluate.retrieval_scores(torch.tensor([[1.0, 0.1], [1, 0.5], [-1, 0]]), recipes)
-    assert (there["R@1"], there["MedR"], back["R@1"], chance["R@1"]) == pytest.approx((200 / 3, 1, 100, 100 / 3))
-    collapsed, _, chance = evaluate.retrieval_scores(torch.ones(3000, 5), torch.ones(3000, 5))
-    assert (collapsed["R@10"], collapsed["MedR"], chance["R@10"], chance["MedR"]) == (0, 1000, 1, 500.5)
+    R = np.array([[1.0, 0], [0, 1], [-1, 0]])
+    there, back, chance = evaluate.retrieval_scores([[1.0, 0.1], [1, 0.5], [-1, 0]], R)
+    found = [there["R@1"], there["MedR"], back["R@1"], chance["R@1"]]
+    assert found == pytest.approx([200 / 3, 1, 100, 100 / 3])
+    collapsed, _, chance = evaluate.retrieval_scores(np.ones((3000, 5)), np.ones((3000, 5)))
+    assert (collapsed["R@10"], collapsed["MedR"]) == (0, 1000)
+    assert (chance["R@10"], chance["MedR"]) == (1, 500.5)
     assert "collapsed" in capsys.readouterr().err
     with refused(match="NaN"):
-        evaluate.retrieval_scores(recipes * math.nan, recipes)
+        evaluate.retrieval_scores(R * math.nan, R)
 
 
 def test_frechet_distance_equals_the_textbook_form():
-    a, b = torch.randn(200, 12), torch.randn(150, 12) @ torch.randn(12, 12) + 1
-    assert evaluate.frechet_distance(a, b) == pytest.approx(peers.scipy_frechet(a.double().numpy(), b.double().numpy()))
-    assert evaluate.frechet_distance(a[:5], a[:5] + 2) == pytest.approx(4 * 12)  # fewer samples than dimensions
+    a = torch.randn(200, 12).double().numpy()
+    b = (torch.randn(150, 12) @ torch.randn(12, 12) + 1).double().numpy()
+    assert evaluate.frechet_distance(a, b) == pytest.approx(peers.scipy_frechet(a, b))
+    assert evaluate.frechet_distance(a[:5], a[:5] + 2) == pytest.approx(4 * 12)  # few samples
 
 
-def test_bleu_by_hand(tmp_path, run):
-    result = run(evaluate, "bleu", write(tmp_path / "h", "a b c d e\n\n"), write(tmp_path / "r", "a b c d f\ng\n"))
-    assert result["BLEU"] == pytest.approx(100 * math.exp(1 - 6 / 5) * (4 / 5 * 3 / 4 * 2 / 3 * 1 / 2) ** 0.25)
+def test_fid_leaves_out_our_own_sheet(tmp_path, tiny_clip, run):
+    for colour in ("red", "blue", "green"):
+        photo(tmp_path / f"real/{colour}.png", colour)
+        photo(tmp_path / f"converted/test/{colour}.png", colour)
+    photo(tmp_path / "converted/sheet.png")
+    write(tmp_path / "converted/settings.json", "{}")
+    result = run(evaluate, "fid", tmp_path / "real", tmp_path / "converted", "--model", tiny_clip)
+    assert (result["images"], result["FID"]) == ([3, 3], pytest.approx(0, abs=1e-3))
+
+
+def test_naming_among_ten_and_layout_by_hand():
+    cosines = np.tile(np.arange(12.0), (3, 1))
+    # The best title always wins, the second unless the best is among its 9 of 11 rivals.
+    assert evaluate.named(cosines, [11, 10, 0]) == pytest.approx(100 * (1 + 2 / 11 + 0) / 3)
+    assert evaluate.named(np.ones((3, 12)), [0, 1, 2]) == 0
+    shapes = [Image.new("RGB", (16, 16), (level,) * 3) for level in (0, 100, 200)]
+    swaps = [Image.new("RGB", (16, 16), (level,) * 3) for level in (20, 120, 140)]
+    assert evaluate.layout_kept(swaps, shapes) == pytest.approx(200 / 3)
+
+
+def test_bleu_by_hand_and_without_spaces(tmp_path, run):
+    outputs = write(tmp_path / "h", "a b c d e\n\n")
+    result = run(evaluate, "bleu", outputs, write(tmp_path / "r", "a b c d f\ng\n"))
+    precisions = 4 / 5 * 3 / 4 * 2 / 3 * 1 / 2
+    assert result["BLEU"] == pytest.approx(100 * math.exp(1 - 6 / 5) * precisions**0.25)
     assert "tok:none" in result["signature"]
+    for line, tokeniser in {
+        "黒い馬が公園で走っている。": "char",
+        "两只狗在雪地里玩。": "zh",
+    }.items():
+        score, signature = evaluate.corpus_bleu([line], [line])
+        assert score == pytest.approx(100)
+        assert f"tok:{tokeniser}" in signature
 
 
-def test_the_colour_probe_by_hand():
-    assert evaluate.mask_colours("a red-haired man in grey , reddit", "en") == "a ■-haired man in ■ , reddit"
-    sources = ["a ■ dog and a ■ cat", "a red hat and a coloured hat", "a dog"]
-    references = ["ein schwarzer hund und eine weiße katze", "ein roter hut und ein hellblauer hut", "ein brauner hund"]
-    outputs = {
-        "own": ["schwarzer hund , braune katze", "roter hut , blauer hut", ""],
-        "other": ["", "roter hut", "braun"],
-    }
-    row = evaluate.colour_accuracy(sources, references, outputs, "en", "de")
-    assert (row["hidden"], row["own"], row["other"], row["gain"]) == pytest.approx((3, 200 / 3, 0, 200 / 3))
-
-
-def test_clipscore_equals_the_models_own_logits(tiny_clip, scenes, run):
-    assert evaluate.clip_score(
-        torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([[3.0, 4], [-1, 0]])
-    ).tolist() == pytest.approx([1.5, 0])
-    folder, model = Path(scenes["data"]), transformers.CLIPModel.from_pretrained(tiny_clip)
-    texts = ["A photo depicts " + line for line in data.read_lines(folder / "train.en")]
-    images = [Image.open(Path(scenes["images"], name)) for name in data.read_lines(folder / "train.images")]
+def test_clipscore_equals_the_models_own_logits(tiny_clip, few_scenes, run, tmp_path):
+    assert evaluate.clip_score([[1, 0], [1, 0]], [[3, 4], [-1, 0]]) == pytest.approx([1.5, 0])
+    folder = Path(few_scenes["data"])
+    captions = files.read_lines(folder / "train.en")
+    names = files.read_lines(folder / "train.images")
+    model = transformers.CLIPModel.from_pretrained(tiny_clip).requires_grad_(False)
     inputs = transformers.CLIPProcessor.from_pretrained(tiny_clip)(
-        text=texts, images=images, padding=True, return_tensors="pt"
+        text=[f"A photo depicts {caption}" for caption in captions],
+        images=[Image.open(Path(few_scenes["images"], name)) for name in names],
+        padding=True,
+        return_tensors="pt",
     )
-    cosines = (model(**inputs).logits_per_image.diagonal() / model.logit_scale.exp()).detach()
-    result = run(evaluate, "clipscore", folder / "train.en", scenes["images"], "--model", tiny_clip)
-    assert cosines.max() > 0 and result["model"] == tiny_clip
-    assert result["CLIPScore"] == pytest.approx(250 * cosines.clamp_min(0).mean().item(), abs=1e-3 if ON_CPU else 0.05)
+    cosines = model(**inputs).logits_per_image.diagonal() / model.logit_scale.exp()
+    assert cosines.max() > 0
+    expected = pytest.approx(250 * cosines.clamp_min(0).mean().item(), abs=1e-3 if ON_CPU else 0.05)
+    flickr_style = tmp_path / "captions.token.txt"
+    files.write_lines(flickr_style, [f"{x}#0\t{caption}" for x, caption in zip(names, captions)])
+    for file in (folder / "train.en", flickr_style):
+        result = run(evaluate, "clipscore", file, few_scenes["images"], "--model", tiny_clip)
+        assert (result["CLIPScore"], result["pairs"]) == (expected, 64)
 
 
-def test_the_pixel_scorers_know_right_from_wrong():
-    paths = [r.photos[0] for r in data.read_recipes(evaluate.demo_set("dishes"), 20)]
-    meanings, shapes = paths[:10], paths[10:]
-    true = [evaluate.draw_dish(*m.stem.split("-")[:4], *s.stem.split("-")[4:]) for m, s in zip(meanings, shapes)]
-    assert evaluate.swap_scores(true, meanings, shapes)["both"] == 100
-    copied = evaluate.swap_scores(list(map(data.read_photo, shapes)), meanings, shapes)
-    assert copied == {"meaning kept": 0, "shape kept": 100, "both": 0}
-    unswapped = evaluate.swap_scores(list(map(data.read_photo, meanings)), meanings, shapes)
-    alike = np.mean([m.stem.split("-")[4:] == s.stem.split("-")[4:] for m, s in zip(meanings, shapes)])
-    assert unswapped["meaning kept"] >= 70 and unswapped["shape kept"] == 100 * alike
-    for name, gone in {"scenes-complete": 100, "scenes": pytest.approx(50, abs=12)}.items():
-        text = data.read_parallel(folder := evaluate.demo_set(name), "en", "en")["val"]
-        images = [folder / "images" / image for image in text.image_names]
-        assert evaluate.scene_scores(text.source, images) == {
-            "named objects present": 100,
-            "others gone": gone,
-            "both": gone,
-        }
-        assert evaluate.scene_scores(text.source, images[::-1])["both"] < 15
-
-
-def test_titles_stay_text_in_figures(tmp_path):
-    evaluate.draw_sheet([[(None, r"$\oops{ for $5"), (Image.new("RGB", (4, 4)), "麻婆豆腐 борщ")]], tmp_path / "s.png")
-    assert np.asarray(Image.open(tmp_path / "s.png").convert("L"))[:, :130].min() < 100  # the caption was inked
-
-
-# ----------------------------------------------------- rdegan.py -----------------------------------------------------
+# ------------------------------------------- rdegan.py -------------------------------------------
 
 TINY = replace(
-    rdegan.DEMO, limit=340, width=16, word_width=8, channels=8, epochs=2, map_epochs=2, batch=20, drawn=10, augment=True
+    rdegan.DEMO,
+    limit=340,
+    width=16,
+    word_width=8,
+    channels=8,
+    epochs=2,
+    map_epochs=2,
+    batch=20,
+    drawn=10,
+    augment=True,
 )
 LOSSES = ("class", "alignment", "triplet", "generation", "disentangle", "reconstruction", "pixel")
 
 
-def test_the_losses_by_hand():
-    V, R = torch.tensor([[1.0, 0], [0, 1]]), torch.tensor([[1.0, 0], [1, 0]])
-    # d = [[0, 0], [√2, √2]]: the photos give α and α; the recipes give 0 and √2 + α.
-    assert rdegan.triplet_loss(V, R, 0.3).item() == pytest.approx((0.9 + 2**0.5) / 2, abs=2e-3)
-    V, R = torch.randn(2, 9, 4)
-    assert rdegan.triplet_loss(V, R, 0.3, 1e-4).item() == pytest.approx(rdegan.triplet_loss(V, R, 0.3).item(), abs=1e-3)
-    logits, present = (torch.zeros(2, 4), torch.zeros(2, 3)), torch.tensor([[1.0, 1, 0], [1, 0, 0]])
-    assert rdegan.class_loss(logits, torch.tensor([0, 2]), present).item() == pytest.approx(
-        math.log(4) + 2 * math.log(2)
-    )
-    assert rdegan.class_loss(logits, torch.tensor([0, 0]), 0 * present).item() == pytest.approx(3 * math.log(2))
+@pytest.fixture
+def tiny_quick(tiny_clip, tiny_resnet):
+    """Every addition of `quick`, over tiny frozen models."""
+    additions = {name: getattr(rdegan.QUICK, name) for name in vars(rdegan.Additions())}
+    frozen = {"photo_encoder": tiny_clip, "text_encoder": tiny_clip, "backbone": tiny_resnet}
+    return replace(TINY, **additions | frozen, fields=rdegan.FIELDS)
+
+
+def test_eq_1_by_hand():
+    logits = rdegan.Logits(torch.zeros(2, 4), torch.zeros(2, 3))
+    present = torch.tensor([[1.0, 1, 0], [1, 0, 0]])
+    loss = rdegan.class_loss(logits, rdegan.Targets(torch.tensor([0, 2]), present))
+    assert loss.item() == pytest.approx(math.log(4) + 2 * math.log(2))
+    background = rdegan.Targets(torch.tensor([0, 0]), 0 * present)
+    assert rdegan.class_loss(logits, background).item() == pytest.approx(3 * math.log(2))
+
+
+def test_eq_2_by_hand():
     critic = torch.nn.Linear(2, 1)
     critic.weight.data = torch.tensor([[3.0, 4]])
-    assert [x.item() for x in rdegan.alignment_loss(critic, torch.ones(3, 2), torch.zeros(3, 2))] == pytest.approx(
-        [7, 160 - 7]
-    )
-    assert [x.item() for x in rdegan.generation_loss(torch.tensor([0.5]), torch.tensor([-1.0]), True)] == [4, 1.25]
-    assert [x.item() for x in rdegan.generation_loss(torch.zeros(1), torch.zeros(1), False)] == pytest.approx(
-        [math.log(2), math.log(4)]
-    )
-    assert rdegan.vector_loss(torch.tensor([[99.0, 0]])).item() == 0.25 and rdegan.vector_loss(torch.ones(1, 5)) == 0
-    assert rdegan.reconstruction_loss(torch.ones(2), torch.zeros(2), torch.ones(3), -torch.ones(3)) == 3
-    weighted = rdegan.total_loss(rdegan.PAPER, {name: torch.tensor(10.0**i) for i, name in enumerate(LOSSES)})
-    assert weighted.item() == pytest.approx(0.02 + 0.1 + 100 + 20 + 50 + 50_000)
-    styled = rdegan.adain(torch.randn(2, 3, 8, 8), torch.tensor(2.0), torch.tensor(5.0))
-    assert torch.allclose(styled.mean((2, 3)), torch.tensor(5.0)) and torch.allclose(
-        styled.std((2, 3), correction=0), torch.tensor(2.0), atol=1e-3
-    )
+    sides = (torch.ones(3, 2), torch.zeros(3, 2))
+    assert rdegan.alignment_loss(critic, *sides).item() == pytest.approx(7)
+    assert rdegan.gradient_penalty(critic, *sides).item() == pytest.approx((5 - 1) ** 2)
 
 
-@pytest.mark.parametrize("both_ways", [False, True])
-def test_last_state_equals_one_sequence_at_a_time(both_ways):
-    lstm, lengths = torch.nn.LSTM(3, 2, bidirectional=both_ways).to(data.DEVICE), torch.randint(1, 9, (19,)).tolist()
-    items = torch.randn(sum(lengths), 3, device=data.DEVICE)
-    expected = torch.stack([lstm(part)[1][0].flatten() for part in items.split(lengths)])
-    assert torch.allclose(rdegan.last_state(lstm, items, lengths), expected, atol=1e-3)
+def test_eq_3_by_hand():
+    V = torch.tensor([[1.0, 0], [0, 1]])
+    R = torch.tensor([[1.0, 0], [2, 0]])
+    # d = [[0, 0], [1, 1]]: the photos give α and α; the recipes give 0 and 1 + α.
+    assert rdegan.triplet_loss(rdegan.cosine_distance(V, R), 0.3).item() == pytest.approx(1.9 / 2)
+    assert rdegan.euclidean_distance(V, R)[1, 0].item() == pytest.approx(2**0.5)
+    d = torch.rand(9, 9)
+    nearly_hard = rdegan.triplet_loss(d, 0.3, rdegan.soft_minimum(1e-4))
+    assert nearly_hard.item() == pytest.approx(rdegan.triplet_loss(d, 0.3).item(), abs=1e-3)
 
 
-@pytest.mark.parametrize("kernel", [1, 3, 5])
-def test_doubling_equals_repeating_then_convolving(kernel):
-    layer, x = rdegan.Doubling(3, 4, kernel), torch.randn(2, 3, 5, 6)
-    assert torch.allclose(layer(x), peers.repeat_then_convolve(layer, x), atol=1e-5)
+def test_eq_4_adds_its_two_expectations():
+    real = torch.tensor([0.5])
+    generated = [torch.tensor([-1.0]), torch.tensor([3.0, 3.0])]
+    assert rdegan.generation_loss(rdegan.lsgan, generated) == 4 + 4
+    assert rdegan.discriminator_loss(rdegan.lsgan, real, generated) == 0.25 + 1 + 9
+    three_to_one = torch.tensor([math.log(3)])
+    assert rdegan.cgan(three_to_one, as_real=True).item() == pytest.approx(-math.log(3 / 4))
+    assert rdegan.cgan(three_to_one, as_real=False).item() == pytest.approx(-math.log(1 / 4))
 
 
-def dish_model(cfg):
-    recipes = data.read_recipes(evaluate.demo_set("dishes"), 24)
-    inputs = rdegan.Inputs(cfg, rdegan.derive_labels(recipes))
-    model = rdegan.Model(cfg, inputs.labels, 8, 8, 24).to(data.DEVICE)
-    for weight in model.parameters():
-        weight.data += 0.02 * torch.randn_like(weight)  # a layer that starts at zero would hide those before it
+def test_l_vector_and_adain_by_hand():
+    assert rdegan.vector_loss(rdegan.Logits(torch.tensor([[99.0, 0]]), None)) == 0.25
+    assert rdegan.vector_loss(rdegan.Logits(torch.ones(1, 5), None)) == 0
+    styled = rdegan.adain(torch.randn(2, 3, 8, 8), torch.full((2, 3), 2), torch.full((2, 3), 5))
+    assert torch.allclose(styled.mean((2, 3)), torch.tensor(5.0))
+    assert torch.allclose(styled.std((2, 3), correction=0), torch.tensor(2.0), atol=1e-3)
+
+
+def dish_model(cfg, count=24):
+    recipes = data.read_recipes(demos.folder("dishes"), count)
+    labels = rdegan.derive_labels(rdegan.Reader(cfg), recipes)
+    model = rdegan.Model(cfg, labels, rdegan.Sizes(8, 8, count)).to(devices.DEVICE)
+    for weight in model.parameters():  # a layer that starts at zero would hide those before it
+        weight.data += 0.05 * torch.randn_like(weight)
+    inputs = rdegan.Inputs(cfg, labels, encoders.Frozen({}))
     return model, rdegan.Pairs(inputs, recipes, training=True)
 
 
-MEANING, PAINT = "photo_encoder recipe_encoder shared", "encoder generator"
+@pytest.mark.parametrize("stage", [1, 2])
+def test_the_papers_losses_equal_its_equations_written_for_two_photos(tiny_resnet, stage, float32):
+    sizes = {"width": 16, "word_width": 8, "channels": 8, "size": 48}
+    model, pairs = dish_model(replace(rdegan.PAPER, cnn=tiny_resnet, **sizes))
+    batch = pairs.batch(torch.arange(2))
+    terms = rdegan.all_losses(model.eval(), batch, stage).terms
+
+    networks = model.stages[stage - 1]
+    G = networks.generator
+    E_m = model.photo_encoder
+    E_s = networks.shape_encoder
+    i1 = batch.pixels  # both orders at once: each photo is photo 1, with the other as photo 2
+    i2 = i1.flip(0)
+    l1 = batch.targets
+    l2 = rdegan.Targets(*(target.flip(0) for target in l1))
+    V1 = model.embed(E_m(i1))
+    V2 = model.embed(E_m(i2))
+    R1 = model.embed(model.recipe_encoder(batch.recipes))
+
+    def L_class(image, labels):
+        return rdegan.class_loss(model.classify(model.embed(E_m(image))), labels)
+
+    def fooling(image):
+        scores = networks.discriminator(image, F.one_hot(l1.title_class, model.classes).float())
+        return -scores.sigmoid().log().mean() if stage == 1 else (scores - 1).square().mean()
+
+    eq_4 = fooling(G(V1, E_s(i1))) + fooling(G(R1, E_s(i1)))
+    eq_5 = L_class(G(V1, E_s(i1)), l1) + L_class(G(V1, E_s(i2)), l1) + L_class(G(V2, E_s(i1)), l2)
+    eq_6 = (E_s(i1) - E_s(G(V2, E_s(i1)))).abs().mean()
+    eq_6 += (E_m(i1) - E_m(G(V1, E_s(i2)))).abs().mean()
+    expected = {"generation": eq_4, "disentangle": eq_5, "reconstruction": eq_6}
+    total = 0.02 * eq_4 + 0.005 * eq_5 + 0.5 * eq_6
+    if stage == 1:
+        L_vector = rdegan.vector_loss(model.classify(model.embed(E_s(i1))))
+        expected["disentangle"] = eq_5 + L_vector
+        expected["triplet"] = rdegan.triplet_loss(1 - F.cosine_similarity(V1[:, None], R1, 2), 0.3)
+        total += 0.005 * L_vector + expected["triplet"]
+        total += 0.02 * terms["class"].loss + 0.01 * terms["alignment"].loss
+    for name, value in expected.items():
+        assert terms[name].loss.item() == pytest.approx(value.item(), rel=1e-5, abs=1e-5), name
+    assert rdegan.total_loss(terms).item() == pytest.approx(total.item(), rel=1e-5)
+
+
+def test_the_food_stage_swaps_shapes_and_leaves_the_surroundings(tiny_quick, float32):
+    model, pairs = dish_model(replace(tiny_quick, shape_noise=0))
+    rdegan.prepare_food_stage(model, pairs)
+    stage = model.stages[1]
+    calls = []
+    stage.generator.register_forward_hook(lambda _, inputs, output: calls.append((*inputs, output)))
+    batch = pairs.batch(torch.arange(2))
+    terms = rdegan.all_losses(model, batch, 2).terms
+    ((meaning, setting, images),) = calls
+    assert torch.equal(meaning[:2], meaning[2:])
+    assert torch.equal(setting.photo, torch.cat([batch.pixels, batch.pixels.flip(0)]))
+    outside = (setting.food == 0).expand_as(images)
+    assert 0.1 < outside.float().mean() < 0.9
+    assert torch.equal(images[outside], setting.photo[outside])
+
+    swapped = images[2:]
+    found = stage.to_meaning(rdegan.food_texture(stage.backbone(swapped), setting.food[2:]))
+    eq_6 = F.l1_loss(found, model.photo_encoder(batch.photos))
+    eq_6 += F.l1_loss(stage.shape_encoder(swapped), stage.shape_encoder(batch.pixels.flip(0)))
+    assert terms["reconstruction"].loss.item() == pytest.approx(eq_6.item(), rel=1e-4)
+    assert set(terms) >= {"generation", "disentangle", "reconstruction"}
+
+
+def test_food_is_what_differs_in_the_middle_of_photos():
+    patches = 0.1 * torch.randn(6, 5, 5, 8) + torch.eye(8)[1]
+    patches[:, 1:4, 1:4, 0] -= 1
+    for sign in (1, -1):
+        food = rdegan.foodness_of(sign * patches.flatten(1, 2))[:, 0]
+        assert food[:, 1:4, 1:4].min() == 1
+        assert food[:, 0].max() == -1
+
+
+def test_the_lstms_read_each_sequence_to_its_own_end():
+    lstm = torch.nn.LSTM(3, 2, bidirectional=True)
+    sequences = [torch.randn(length, 3) for length in (4, 1, 7, 4)]
+    one_by_one = [lstm(sequence)[1][0].flatten() for sequence in sequences]
+    assert torch.allclose(rdegan.last_state(lstm, sequences), torch.stack(one_by_one), atol=1e-6)
+
+
+MEANING = "photo_encoder recipe_encoder shared"
+DRAWING = "shape_encoder generator"
+
+
+def networks_moved(model, batch, stage):
+    before = checkpoints.snapshot(model.train(stage == 1))
+    rdegan.training_step(model, batch, stage, rdegan.make_optimisers(model, stage))
+    watched = dict(model.named_parameters()) if stage == 1 else model.state_dict()
+    moved = [name for name, value in watched.items() if not torch.equal(value, before[name])]
+    return {name.removeprefix(f"stages.{stage - 1}.").split(".")[0] for name in moved}
 
 
 @pytest.mark.parametrize(
     "loss, first, second",
     [
-        ("class", f"{MEANING} classifier", None),
-        ("alignment", "photo_encoder recipe_encoder critic", None),
-        ("triplet", MEANING, None),
-        ("generation", f"{MEANING} {PAINT} discriminator", f"{PAINT} discriminator"),
-        ("disentangle", f"photo_encoder shared classifier {PAINT}", PAINT),
-        ("reconstruction", f"photo_encoder shared {PAINT}", PAINT),
-        ("pixel", f"{MEANING} {PAINT}", PAINT),
+        ("class", f"{MEANING} classifier", ""),
+        ("alignment", "photo_encoder recipe_encoder critic", ""),
+        ("triplet", MEANING, ""),
+        ("generation", f"{MEANING} {DRAWING} discriminator", f"{DRAWING} discriminator"),
+        ("disentangle", f"photo_encoder shared classifier {DRAWING}", DRAWING),
+        ("reconstruction", f"photo_encoder shared {DRAWING}", DRAWING),
+        ("pixel", f"{MEANING} {DRAWING}", DRAWING),
     ],
 )
 def test_each_loss_moves_exactly_its_own_weights(loss, first, second):
     cfg = replace(TINY)
-    vars(cfg).update({f"w_{name}": float(name == loss) for name in LOSSES})
+    vars(cfg).update({f"w_{name}": 1.0 if name == loss else 0.0 for name in LOSSES})
     model, pairs = dish_model(cfg)
-    for stage, expected in [(1, first), (2, second)][: 1 + bool(second)]:
-        before, statistics = data.snapshot(model.train(stage == 1)), dict(model.named_buffers())
-        rdegan.training_step(model, pairs.batch(torch.arange(8)), stage, rdegan.make_optimisers(model, stage))
-        moved = [
-            k
-            for k, v in model.state_dict().items()
-            if not torch.equal(v, before[k]) and (stage == 2 or k not in statistics)
-        ]
-        assert {name.removeprefix(f"painters.{stage - 1}.").split(".")[0] for name in moved} == set(expected.split())
+    assert networks_moved(model, pairs.batch(torch.arange(8)), 1) == set(first.split())
+    if second:
+        assert networks_moved(model, pairs.batch(torch.arange(8)), 2) == set(second.split())
 
 
-def test_the_papers_resnet_path_steps_in_both_stages(tmp_path):
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16, 16], depths=[1, 1, 1, 1])
-    transformers.ResNetModel(config).save_pretrained(tmp_path)
-    model, pairs = dish_model(replace(rdegan.PAPER, cnn=str(tmp_path), width=16, word_width=8, channels=8, size=48))
-    batch = pairs.batch(torch.arange(4))
-    assert model.painters[1].shape(batch.pixels).shape == (4, 16, 12, 12)
-    for stage, names in {1: LOSSES[:6], 2: LOSSES[3:6]}.items():
-        losses = rdegan.training_step(model.train(stage == 1), batch, stage, rdegan.make_optimisers(model, stage))
-        assert set(losses) - {"critic", "discriminator"} == set(names) and all(x.isfinite() for x in losses.values())
+def test_a_students_loss_and_network_are_trained(monkeypatch):
+    def add_mine(losses, model, meanings, targets):
+        losses.terms["mine"] = rdegan.Term(0.1, model.mine(meanings.R.detach()).square().mean())
+
+    monkeypatch.setattr(rdegan, "add_retrieval_losses", add_mine)
+    model, pairs = dish_model(TINY)
+    model.mine = torch.nn.Linear(16, 1).to(devices.DEVICE)
+    assert "mine" in networks_moved(model, pairs.batch(torch.arange(8)), 1)
 
 
-def test_marking_down_hubs_is_what_its_docstring_says(tiny_clip):
+def test_marking_down_hubs_is_what_its_docstring_says():
     model, _ = dish_model(replace(TINY, hubs=0.7))
-    model.known.normal_()
-    V, R = F.normalize(torch.randn(2, 5, 16, device=data.DEVICE), dim=2)
-    hub_v, hub_r = (
-        0.7 * (x @ F.normalize(known).T).sort().values[:, -16:].mean(1)
-        for x, known in ((V, model.known[1]), (R, model.known[0]))
-    )
-    photos, recipes = model.searchable(V, True), model.searchable(R, False)
-    assert torch.allclose(3 * F.normalize(photos) @ F.normalize(recipes).T, V @ R.T - hub_v[:, None] - hub_r, atol=1e-5)
+    known_V, known_R = F.normalize(model.known.normal_(), dim=2)
+    V, R = F.normalize(torch.randn(2, 5, 16, device=devices.DEVICE), dim=2)
+    hub_V = 0.7 * (V @ known_R.T).sort().values[:, -16:].mean(1)
+    hub_R = 0.7 * (R @ known_V.T).sort().values[:, -16:].mean(1)
+    photos = F.normalize(rdegan.searchable(model, V, of_photos=True))
+    recipes = F.normalize(rdegan.searchable(model, R, of_photos=False))
+    assert torch.allclose(3 * photos @ recipes.T, V @ R.T - hub_V[:, None] - hub_R, atol=1e-5)
 
 
 def test_labels_are_frequent_bigrams_without_fillers():
     titles = ["Apple Pie with Cream", "Warm apple pie with ice", "Leek soup"]
-    labels = rdegan.derive_labels([data.Recipe(title=title, ingredients=["2 eggs", title]) for title in titles])
-    assert labels.titles == {"apple pie": 1} and labels.ingredients == {"eggs": 1}
+    recipes = [data.Recipe(title=title, ingredients=["2 eggs", title]) for title in titles]
+    labels = rdegan.derive_labels(rdegan.Reader(TINY), recipes)
+    assert (labels.titles, labels.ingredients) == ({"apple pie": 1}, {"eggs": 1})
 
 
 def test_batch_statistics_catch_up_with_the_weights():
-    recipes = data.read_recipes(evaluate.demo_set("dishes"), 64)
-    inputs = rdegan.Inputs(rdegan.DEMO, rdegan.derive_labels(recipes))
-    pairs, model = rdegan.Pairs(inputs, recipes), rdegan.Model(rdegan.DEMO, inputs.labels).to(data.DEVICE)
-    pairs.settle(model, [torch.arange(64)] * 20)
+    model, pairs = dish_model(rdegan.DEMO, count=64)
+    rdegan.renew_batch_statistics(model, pairs, [torch.arange(64)] * 20)
     linear, norm = model.photo_encoder[-2:]
     linear.bias.data += 3 * norm.running_var.sqrt()  # as a step of Adam can
-    pairs.settle(model, [torch.arange(64)] * 6)
+    rdegan.renew_batch_statistics(model, pairs, [torch.arange(64)] * 6)
     assert model.photo_encoder.eval()(pairs.photos[:].float()).mean(0).abs().max() < 0.1
 
 
-def test_the_demo_dishes_are_learnt(tmp_path):
+def test_the_demo_dishes_are_learnt_and_overlap_is_named(tmp_path, capsys):
     drawing_off = {f"w_{name}": 0 for name in LOSSES[3:]}
-    there, back, _ = rdegan.train(replace(rdegan.DEMO, out=str(tmp_path), **drawing_off))["retrieval"]
+    there, back, _ = rdegan.train("demo", out=tmp_path, **drawing_off)["retrieval"]
     assert min(there["R@1"], back["R@1"]) > 90
-    trained, recipes = rdegan.load(tmp_path), data.read_recipes(evaluate.demo_set("dishes"), 50)
-    assert sum(trained.search(text=recipe.title, top=1)[0]["id"] == recipe.id for recipe in recipes) > 30
-    photos = [recipe.photos[0] for recipe in recipes]
-    together = trained.nearest(trained.embed_photos(photos, cache=False), of_photos=True, top=1)
-    assert [found[0]["id"] for found in together] == [trained.search(photo=photo)[0]["id"] for photo in photos]
-    rows = [json.dumps({"title": r.title, "image": str(r.photos[0]), "split": "train"}) for r in recipes]
-    only_train = write(tmp_path / "only-train.jsonl", "\n".join(rows))
-    assert [trained.test(only_train, split)["pairs"] for split in ("train", "val", "all")] == [45, 5, 50]
+    trained = rdegan.load(tmp_path)
+    recipes = data.read_recipes(demos.folder("dishes"), 320)[270:]  # 30 of val, 20 of train
+    hits = [trained.search(text=recipe.title)[0]["id"] == recipe.id for recipe in recipes]
+    assert sum(hits) > 30
+    paths = [recipe.photos[0] for recipe in recipes]
+    together = trained.nearest(trained.embed_photos(paths), of_photos=True)
+    one_by_one = [trained.search(photo=Image.open(path))[0]["id"] for path in paths]
+    assert [found[0]["id"] for found in together] == one_by_one
+
+    rows = [{"title": x.title, "image": str(x.photos[0]), "split": "train"} for x in recipes]
+    only_train = write_rows(tmp_path / "only-train.jsonl", rows)
+    assert [trained.test(only_train, split)["pairs"] for split in ("train", "val")] == [45, 5]
+    assert trained.test(only_train, "all")["also in train"] == 20
+    assert "20 of 50 in all were trained on" in capsys.readouterr().err
+    trained.search(text="qqq")
+    assert "No word of 'qqq'" in capsys.readouterr().err
+    for query in ({"text": " "}, {"recipe": write(tmp_path / "empty.txt", "\n")}):
+        with refused(match="blank|empty"):
+            trained.search(**query)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_rdegan_resumes_moves_and_serves(tmp_path, tiny_clip, frozen, run):
-    dishes = shutil.copytree(evaluate.demo_set("dishes"), tmp_path / "my dishes")
-    cfg = replace(TINY, data=str(dishes), out=str(tmp_path / "whole"))
+def test_rdegan_resumes_moves_and_serves(tmp_path, tiny_quick, tiny_clip, frozen, run):
+    dishes = shutil.copytree(demos.folder("dishes"), tmp_path / "my dishes")
+    whole = tmp_path / "whole"
+    cfg = replace(tiny_quick if frozen else TINY, data=dishes)
     if frozen:
-        quick = {name: getattr(rdegan.QUICK, name) for name in ("fields", "hubs", "dropout", "drop_fields")}
-        cfg = replace(cfg, photo_encoder=tiny_clip, text_encoder=tiny_clip, fid_model=tiny_clip, **quick)
-    results, broken = rdegan.train(cfg), replace(cfg, out=str(tmp_path / "broken"))
-    for place in (
-        (rdegan, "training_step", 4),
-        (torch, "save", 1),
-        (rdegan, "all_losses", 8),
-        (evaluate, "draw_curves", 1),
-    ):
-        with interrupted(*place):
-            rdegan.train(broken)
-    rdegan.train(broken)
-    assert not ON_CPU or same_tensors(tmp_path / "whole/weights.safetensors", tmp_path / "broken/weights.safetensors")
-    assert (
-        run(evaluate, "retrieval", tmp_path / "whole/photos.npy", tmp_path / "whole/recipes.npy")["retrieval"]
-        == results["retrieval"]
-    )
-    assert run(rdegan, "test", "--run", cfg.out, "--data", dishes)["retrieval"] == results["retrieval"]
+        cfg = replace(cfg, fid_model=tiny_clip, judge=save_clip(tmp_path / "judge", seed=4))
+    results = rdegan.train(cfg, out=whole)
+    assert len(results.get("swaps", [])) == (4 if frozen else 0)
+    stops = [(rdegan, "training_step", 4), (torch, "save", 1), (rdegan, "all_losses", 8)]
+    for stop in [*stops, (rdegan.RDEGAN, "save_collection", 1)]:
+        with interrupted(*stop):
+            rdegan.train(cfg, out=tmp_path / "broken")
+    assert_same_weights(whole / "weights.safetensors", tmp_path / "broken/weights.safetensors")
+    from_vectors = run(evaluate, "retrieval", whole / "photos.npy", whole / "recipes.npy")
+    assert from_vectors["retrieval"] == results["retrieval"]
+    assert len(list(whole.glob("samples/*.png"))) == 4
 
-    first = data.read_recipes(dishes, 1)[0]
-    query = shutil.copy(first.photos[0], tmp_path / "query.png")
+    query = shutil.copy(data.read_recipes(dishes, 1)[0].photos[0], tmp_path / "query.png")
     shutil.rmtree(dishes)
-    moved = (tmp_path / "whole").rename(tmp_path / "moved")
-    scores = np.load(moved / "recipes.npy") @ np.load(moved / "photos.npy")[0]
-    found = {
-        row["id"]: row["score"]
-        for row in run(rdegan, "search", "--run", moved, "--photo", query, "--top", 340)["nearest"]
-    }
-    assert [found[id_] for id_ in data.read_lines(moved / "ids.txt")] == pytest.approx(scores, abs=0.02)
+    moved = whole.rename(tmp_path / "moved")
+    search = functools.partial(run, rdegan, "search", "--run", moved)
+    hits = search("--photo", query, "--top", 340, "--out", tmp_path / "hits.png")["nearest"]
+    score_of = {hit["id"]: hit["score"] for hit in hits}
+    expected = np.load(moved / "recipes.npy") @ np.load(moved / "photos.npy")[0]
+    found = [score_of[name] for name in files.read_lines(moved / "ids.txt")]
+    assert found == pytest.approx(expected, abs=0.02)
+    assert Image.open(tmp_path / "hits.png").width > 600
     mine = write(tmp_path / "mine.csv", "title,photo\nMine,query\nNo photo,\n")
-    assert [
-        row["title"] for row in run(rdegan, "search", "--run", moved, "--text", "pea", "--data", mine)["nearest"]
-    ] == ["Mine"]
+    assert [hit["title"] for hit in search("--text", "pea", "--data", mine)["nearest"]] == ["Mine"]
+
     note = write(tmp_path / "r.txt", "Soup\n\n2 cups pea stew\n\nBoil.\n")
     assert data.read_recipe(note).steps == ["Boil."]
-    command = "generate", "--run", moved, "--recipe", note, "--shape", query, "--out", tmp_path / "new.png"
+    command = ["generate", "--run", moved, "--recipe", note, "--shape", query]
+    command += ["--out", tmp_path / "new.png"]
     assert Image.open(run(rdegan, *command)["image"]).size == (32, 32)
     with pytest.raises(SystemExit, match="already exists"):
         run(rdegan, *command)
 
 
-# ------------------------------------------------------ mnmt.py ------------------------------------------------------
+def test_a_run_knows_its_encoders_and_another_can_start_from_it(
+    tmp_path, tiny_quick, monkeypatch, run
+):
+    monkeypatch.chdir(tmp_path)
+    save_clip(tmp_path / "clip", seed=5)
+    cfg = replace(tiny_quick, photo_encoder="clip", text_encoder="clip", epochs=1, map_epochs=0)
+    first = rdegan.train(cfg, out="first")
+    second = rdegan.train(tiny_quick, init_from="first", epochs=0, map_epochs=1, out="second")
+    assert second["retrieval"] == first["retrieval"]
+    assert [row["stage"] for row in second["generation"]] == [1, 1, 2, 2]
+    compared = run(evaluate, "compare", "first", "second")["seeds"]
+    assert [row["R@1 photo to recipe"] for row in compared] == [first["retrieval"][0]["R@1"]] * 2
+
+    monkeypatch.chdir(tmp_path / "first")
+    assert rdegan.load("../second").search(text="pea")
+    save_clip(tmp_path / "clip", seed=6)
+    with refused(match="not the one that this run was trained with"):
+        rdegan.load(".").search(text="pea")
+
+
+def test_a_small_collection_gets_enough_steps(tmp_path, monkeypatch):
+    counts = []
+    monkeypatch.setattr(rdegan, "train_epoch", lambda *args: counts.append(len(args[2])) or {})
+    model, pairs = dish_model(replace(TINY, limit=0, epochs=1, map_epochs=1, least_steps=10))
+    rdegan.fit(model, pairs, pairs, tmp_path)
+    assert counts == [2, 12]
+
+
+# -------------------------------------------- mnmt.py --------------------------------------------
 
 SMALL = replace(mnmt.PAPER, layers=2, width=16, feed_forward=24, heads=2)
 SOURCE = torch.tensor([[5, 6, 7, 4, 2], [8, 4, 2, 0, 0]])
@@ -735,384 +754,432 @@ TARGET = torch.tensor([[4, 9, 2, 0], [6, 6, 5, 2]])
 
 
 def test_the_papers_size_and_schedule():
-    assert round(sum(p.numel() for p in mnmt.Model(mnmt.PAPER, 10_000).parameters()), -5) == 2_600_000
-    assert [mnmt.learning_rate(mnmt.PAPER, n, 0) for n in (1000, 2000, 8000)] == pytest.approx(
-        [2.5e-3, 5e-3, 2.5e-3], rel=1e-4
-    )
-    assert [mnmt.learning_rate(mnmt.QUICK, 999, done) for done in (0.4, 0.7)] == pytest.approx([7e-3, 3.5e-3])
+    weights = mnmt.Model(mnmt.PAPER, 10_000).parameters()
+    assert round(sum(weight.numel() for weight in weights), -5) == 2_600_000
+    rates = [mnmt.learning_rate(mnmt.PAPER, update, 0) for update in (1000, 2000, 8000)]
+    assert rates == pytest.approx([2.5e-3, 5e-3, 2.5e-3], rel=1e-4)
+    rates = [mnmt.learning_rate(mnmt.QUICK, 999, done) for done in (0.4, 0.7)]
+    assert rates == pytest.approx([7e-3, 3.5e-3])
 
 
 def test_the_transformer_equals_marian():
     model = mnmt.Model(SMALL, 10).eval()
-    theirs = peers.marian(model)(SOURCE, SOURCE != 0, F.pad(TARGET[:, :-1], (1, 0), value=mnmt.START)).logits
+    words_before = F.pad(TARGET[:, :-1], (1, 0), value=mnmt.START)
+    theirs = peers.marian(model)(SOURCE, SOURCE != 0, words_before).logits
     assert torch.allclose(model(SOURCE, TARGET) @ model.embedding.weight.T, theirs, atol=1e-4)
 
 
-def test_fusion_equals_the_literal_equations_and_is_shut_without_a_photo():
-    model, patches = mnmt.Model(SMALL, 10, 6).eval(), torch.randn(1, 7, 6)
-    text, image = model.encode_text(SOURCE), model.W(patches)
-    attended = model.mix((model.query(text[1:]) @ model.key(image).mT / 16**0.5).softmax(-1) @ model.value(image))
-    gate = torch.sigmoid(model.U(text[1:]) + model.V(attended))
-    fused = model.encode(SOURCE, [(torch.tensor([1]), patches)])
-    assert torch.allclose(fused[1:], (1 - gate) * text[1:] + gate * attended, atol=1e-5) and torch.equal(
-        fused[0], text[0]
+def test_eqs_2_to_5_equal_torchs_attention_and_are_shut_without_a_photo():
+    model = mnmt.Model(SMALL, 10, patch_width=6).eval()
+    patches = torch.randn(1, 7, 6)
+    without_photo, H_text = model.encode_text(SOURCE).split(1)
+    H_img = patches @ model.W.weight.T
+    projected = (model.query(H_text), model.key(H_img), model.value(H_img))
+    H_attn = model.mix(F.scaled_dot_product_attention(*projected))
+    gate = torch.sigmoid(model.U(H_text) + model.V(H_attn))
+    H = model.encode(SOURCE, [mnmt.Seen(torch.tensor([1]), patches)])
+    assert torch.allclose(H[1:], torch.lerp(H_text, H_attn, gate), atol=1e-5)
+    assert torch.equal(H[:1], without_photo)
+
+
+def test_a_students_term_is_trained(monkeypatch, float32):
+    model = mnmt.Model(replace(SMALL, dropout=0), 10)
+    mnmt.backward(model, SOURCE, TARGET)
+    before = model.embedding.weight.grad.clone()
+    usual = mnmt.training_loss
+    monkeypatch.setattr(
+        mnmt, "training_loss", lambda *args: 2 * usual(*args) + model.embedding.weight.sum()
     )
+    mnmt.backward(model, SOURCE, TARGET)
+    assert torch.allclose(model.embedding.weight.grad, 2 * before + 1, atol=1e-5)
 
 
-@pytest.mark.parametrize("passes", [1, 2])
-def test_the_hand_written_gradient_equals_autograd(float32, passes):
-    hidden, embedding = torch.randn(passes, 700, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
-    target = torch.randint(11, (700,))
-    logits, labels = (hidden @ embedding.T).mT, target.expand(passes, -1)
-    smoothed = F.cross_entropy(logits, labels, ignore_index=mnmt.PAD, reduction="sum", label_smoothing=0.1)
-    agreement = F.kl_div(logits.log_softmax(1), logits.detach().softmax(1).flip(0), reduction="none").sum(1)
-    expected = torch.autograd.grad(smoothed + 1.5 * (agreement * (target != mnmt.PAD)).sum(), (hidden, embedding))
-    loss, *found = mnmt.output_loss(hidden, embedding, target, replace(SMALL, r_drop=1.5))
-    assert torch.allclose(loss, F.cross_entropy(logits, labels, ignore_index=mnmt.PAD, reduction="sum"))
-    assert all(torch.allclose(a, b, atol=1e-3) for a, b in zip(found, expected))
+def test_r_drop_costs_only_where_the_passes_differ(float32):
+    def loss(**changes):
+        torch.manual_seed(0)
+        return mnmt.training_loss(mnmt.Model(replace(SMALL, **changes), 10), SOURCE, TARGET).item()
 
-
-def test_replayed_steps_give_the_same_gradients():
-    model = mnmt.Model(replace(SMALL, dropout=0), 10).to(data.DEVICE)
-    mnmt.make_optimisers(model)
-    step = mnmt.replayed(functools.partial(mnmt.backward, model))
-    for source, target in (SOURCE, TARGET), (TARGET, SOURCE), (SOURCE.flip(0), TARGET):
-        results = []
-        for function in step, functools.partial(mnmt.backward, model):
-            function(source.to(data.DEVICE), target.to(data.DEVICE))
-            results.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
-        assert results[0].any() and torch.allclose(*results, atol=1e-3)
+    assert loss(dropout=0, r_drop=5) == pytest.approx(loss(dropout=0))
+    assert loss(r_drop=5) > loss(r_drop=1) + 0.1
 
 
 def test_muon_equals_torchs():
-    ours = [torch.nn.Parameter(torch.randn(shape)) for shape in ((8, 16), (8, 16), (16, 4))]
-    theirs, start = [torch.nn.Parameter(p.data.clone()) for p in ours], [p.data.clone() for p in ours]
-    optimisers = mnmt.Muon(ours, 0.1), torch.optim.Muon(theirs, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    starts = [torch.randn(shape) for shape in ((8, 16), (8, 16), (16, 4))]
+    ours = [torch.nn.Parameter(start.clone()) for start in starts]
+    theirs = [torch.nn.Parameter(start.clone()) for start in starts]
+    reference = torch.optim.Muon(theirs, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    optimisers = {"ours": mnmt.Muon(ours, 0.1), "theirs": reference}
     for _ in range(3):
-        for a, b in zip(ours, theirs):
-            a.grad = torch.randn_like(a)
-            b.grad = a.grad.clone()
-        for optimiser in optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = 0.1
-            optimiser.step()
-    assert all((a - b).norm() < 0.03 * (b - c).norm() for a, b, c in zip(ours, theirs, start))
-
-
-def test_dropout_keeps_the_mean_and_varies():
-    a, b = (mnmt.dropout(torch.ones(100_000), 0.3, True) for _ in "ab")
-    assert (a.mean(), (a == 0).float().mean(), ((a == 0) & (b == 0)).float().mean()) == pytest.approx(
-        (1, 0.3, 0.09), abs=0.01
-    )
-
-
-@pytest.mark.parametrize("width", [5, 64, 65, 1000])
-def test_largest_equals_topk(width):
-    x = torch.randn(50, width)
-    assert all(map(torch.equal, mnmt.largest(x, 5), x.topk(5)))
+        for mine, other in zip(ours, theirs):
+            mine.grad = torch.randn_like(mine)
+            other.grad = mine.grad.clone()
+        mnmt.update_weights(torch.nn.Module(), optimisers, lr=0.1)
+    for mine, other, start in zip(ours, theirs, starts):
+        assert (mine - other).norm() < 0.03 * (other - start).norm()
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_wide_beam_equals_exhaustive_search_without_a_cache(seed):
     torch.manual_seed(seed)
-    model, source = mnmt.Model(replace(SMALL, beam=4096, length_penalty=1.3), 6).eval(), torch.tensor([[mnmt.END]])
+    model = mnmt.Model(SMALL, 6).eval()
+    source = torch.tensor([[mnmt.END]])
     scored = []
     for length in range(12):  # two words, and at most 2 × 1 + 10 tokens
-        targets = torch.tensor([[*words, mnmt.END] for words in itertools.product((4, 5), repeat=length)])
-        log_p = (model(source.expand(len(targets), -1), targets) @ model.embedding.weight.T).log_softmax(2)
-        scored += zip(
-            (log_p.gather(2, targets[..., None]).sum((1, 2)) / (length + 1) ** 1.3).tolist(), targets[:, :-1].tolist()
-        )
-    assert mnmt.beam_search(model, source) == [max(scored)[1]]
+        sentences = list(itertools.product((4, 5), repeat=length))
+        targets = torch.tensor([[*words, mnmt.END] for words in sentences])
+        logits = model(source.expand(len(targets), -1), targets) @ model.embedding.weight.T
+        log_p = logits.log_softmax(2).gather(2, targets[..., None]).sum((1, 2))
+        scored += zip((log_p / (length + 1) ** 1.3).tolist(), sentences)
+    _, best = max(scored)
+    assert mnmt.beam_search(model, source, [], beam=4096, length_penalty=1.3) == [list(best)]
+
+
+def test_patience_stops_training_and_the_last_epochs_are_averaged(
+    tmp_path, few_scenes, monkeypatch
+):
+    losses = iter([5, 3, 4, 3.5, 3, 1, 1, 1])
+    epochs = []
+
+    def scripted_loss(model, corpus):
+        epochs.append(model.embedding.weight.detach().clone())
+        return next(losses)
+
+    monkeypatch.setattr(mnmt, "validation_loss", scripted_loss)
+    mnmt.train("demo", data=few_scenes["data"], out=tmp_path, epochs=8, patience=3, average=2)
+    assert len(epochs) == 5
+    assert not torch.allclose(epochs[3], epochs[4])
+    assert torch.allclose(mnmt.load(tmp_path).model.embedding.weight, (epochs[3] + epochs[4]) / 2)
+    assert mnmt.should_stop(replace(SMALL, updates=9), [{"val loss": 1, "updates": 9}])
 
 
 @pytest.fixture(scope="session")
-def translator(tmp_path_factory):
+def demo_translator(tmp_path_factory):
     out = tmp_path_factory.mktemp("translator")
-    return out, mnmt.train(replace(mnmt.DEMO, out=str(out)))
+    mnmt.train(out=out)
+    return mnmt.load(out)
 
 
-def test_picture_only_words_need_the_picture(translator):
-    probe = translator[1]["on the sentences with photos"][1]
-    assert probe["right"] > 95 and probe["right, shuffled"] < 40 and 0 < probe["mean gate"] < 1
-    blind = mnmt.load(translator[0]).test(evaluate.demo_set("scenes"))["scores"][1]
-    assert blind["right"] < 40
+def test_picture_only_words_need_the_picture(demo_translator):
+    probe = runs.read_results(demo_translator.folder)["on the sentences with photos"][1]
+    assert probe["right"] > 95
+    assert probe["right, shuffled"] < 40
+    assert 0 < probe["mean gate"] < 1
+    blind = demo_translator.test(demos.folder("scenes"))
+    assert blind["scores"][1]["right"] < 40
+    assert blind["system"] == "multimodal, but given no photos"
 
 
-def test_a_translation_does_not_depend_on_its_batch(translator):
-    loaded, folder = mnmt.load(translator[0]), evaluate.demo_set("scenes")
-    sentences = data.read_lines(folder / "val.en")[:12]
-    photos = [folder / f"images/val{i}.png" if i % 3 else None for i in range(12)]
-    assert loaded.translate(sentences, photos) == [loaded.translate([s], [p])[0] for s, p in zip(sentences, photos)]
+def test_a_translation_does_not_depend_on_its_batch(demo_translator):
+    folder = demos.folder("scenes")
+    sentences = files.read_lines(folder / "val.en")[:12]
+    found = [folder / f"images/val{line}.png" for line in range(12)]
+    found[::3] = [None] * 4
+    one_by_one = list(map(demo_translator.translate, sentences, found))
+    assert demo_translator.translate(sentences, found) == one_by_one
 
 
-def test_translate_gives_a_readable_line_for_each_line(translator, tmp_path):
+def test_lines_as_people_type_them(demo_translator, capsys):
+    lines = ["A red circle. A blue square.", "两只狗在雪地里玩。", "🐕", "A red 🐕 circle.", "47"]
+    expected = ["Ein roter Kreis. Ein blauer Würfel.", *lines[1:3], "Ein roter Kreis.", "47"]
+    assert demo_translator.translate(lines) == expected
+    notes = capsys.readouterr().err
+    assert "line 2: cannot be read" in notes
+    assert "line 4: the model does not know 🐕" in notes
+    assert demo_translator.translate('"' * 4999) == '"' * 4999
+    with refused(match="over 1000 subwords"):
+        demo_translator.translate("e" * 4999)
+    assert len(repr(demo_translator)) < 200
+
+
+def test_translate_gives_a_line_for_each_line_and_photo(demo_translator, tmp_path, run):
     picture = Image.new("RGB", (32, 32))
-    picture.paste(evaluate.draw_object("green", "circle", 0, 0))
+    picture.paste(scenes.draw_object("green", "circle", 0, 0))
     picture.save(tmp_path / "g.png")
-    command = [
-        sys.executable,
-        ROOT / "mnmt.py",
-        "translate",
-        "--run",
-        translator[0],
-        "--images",
-        write(tmp_path / "l", "g\n\ng.png\n"),
-    ]
-    done = subprocess.run(command, input=b"A coloured circle.\r\n\nA  GREEN circle.", capture_output=True)
-    assert done.stdout.decode().splitlines() == ["Ein grüner Kreis.", "", "Ein grüner Kreis."], done.stderr
+    text = write(tmp_path / "text", "A coloured circle.\r\n\nA  GREEN circle.")
+    flags = ["--input", text, "--images", write(tmp_path / "list", "g\n\ng.png\n"), "--beam", 2]
+    found = run(mnmt, "translate", "--run", demo_translator.folder, *flags)
+    assert found == ["Ein grüner Kreis.", "", "Ein grüner Kreis."]
+    assert demo_translator.translate("A coloured circle.", picture) == found[0]
 
 
-def test_mnmt_resumes_to_the_same_weights(tmp_path, scenes, tiny_clip):
-    cfg = replace(
-        mnmt.DEMO, **scenes, encoder=tiny_clip, epochs=4, both_ways=0.5, r_drop=1, batch_tokens=256, mask="colours"
+def test_translate_answers_before_its_input_ends(demo_translator):
+    command = [sys.executable, ROOT / "mnmt.py", "translate", "--run", demo_translator.folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(b"A red circle.\n")
+        process.stdin.flush()
+        assert process.stdout.readline() == b"Ein roter Kreis.\n"
+    assert process.returncode == 0
+
+
+def test_a_translator_can_start_from_another(demo_translator, few_scenes, tmp_path):
+    results = mnmt.train(
+        "demo", **few_scenes, init_from=demo_translator.folder, epochs=1, out=tmp_path
     )
-    mnmt.train(replace(cfg, out=str(tmp_path / "whole")))
-    for place in (mnmt, "backward", 9), (torch, "save", 1), (mnmt, "beam_search", 1):
-        with interrupted(*place):
-            mnmt.train(replace(cfg, out=str(tmp_path / "broken")))
-    assert mnmt.train(replace(cfg, out=str(tmp_path / "broken")))["scores"][0]["hidden"] > 0
-    assert not ON_CPU or same_tensors(tmp_path / "whole/weights.safetensors", tmp_path / "broken/weights.safetensors")
+    assert results["scores"][0]["BLEU"] > 90
+    assert results["scores"][0]["also in train"] == 6  # the scenes' captions repeat
 
 
-def test_the_experiment_compares_the_same_sentences_and_reuses_runs(tmp_path, scenes, tiny_clip, run):
+def test_mnmt_resumes_to_the_same_weights(tmp_path, few_scenes, tiny_clip):
+    changes = {"epochs": 4, "both_ways": 0.5, "r_drop": 1, "batch_tokens": 256, "mask": "colours"}
+    cfg = replace(mnmt.DEMO, **few_scenes, encoder=tiny_clip, **changes)
+    mnmt.train(cfg, out=tmp_path / "whole")
+    for stop in [(mnmt, "backward", 9), (torch, "save", 1), (mnmt, "beam_search", 1)]:
+        with interrupted(*stop):
+            mnmt.train(cfg, out=tmp_path / "broken")
+    assert mnmt.train(cfg, out=tmp_path / "broken")["scores"][0]["hidden"] > 0
+    assert_same_weights(*tmp_path.glob("*/weights.safetensors"))
+
+
+def test_the_experiment_compares_the_same_sentences_and_reuses_runs(
+    tmp_path, few_scenes, tiny_clip, run, monkeypatch
+):
     for split, line in itertools.product(("train", "val", "test"), (1, 2, 4)):
         photo(tmp_path / f"drawn/{split}/{line}.png")
     write(tmp_path / "drawn/settings.json", "{}")
-    command = [
-        "experiment",
-        "--preset",
-        "demo",
-        "--data",
-        scenes["data"],
-        "--epochs",
-        2,
-        "--seeds",
-        2,
-        "--clip",
-        tiny_clip,
-    ]
-    command += ["--out", tmp_path / "out", "--images", f"original={scenes['images']}", f"drawn={tmp_path / 'drawn'}"]
+    out = tmp_path / "out"
+    command = "experiment --preset demo --epochs 2 --seeds 2".split()
+    command += ["--data", few_scenes["data"], "--clip", tiny_clip, "--out", out]
+    command += ["--images", f"original={few_scenes['images']}", f"drawn={tmp_path / 'drawn'}"]
     result = run(mnmt, *command)
-    assert [row["run"] for row in result["seeds"]] == [
-        f"{x}-{s}" for x in ("text", "original", "drawn") for s in (1, 2)
-    ]
-    assert [row["p"] is None for row in result["BLEU"]] == [True] * 2 + [False] * 4 and len(result["CLIPScore"]) == 2
-    assert data.read_results(tmp_path / "out/original-1")["scores"][1]["with a photo"] == 3
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(mnmt, "fit")
-        assert run(mnmt, *command) == result
-    compared = run(evaluate, "compare", *(tmp_path / "out" / row["run"] for row in result["seeds"]))
+    names = [row["run"] for row in result["seeds"]]
+    assert names == "text-1 text-2 original-1 original-2 drawn-1 drawn-2".split()
+    assert [row["p"] is None for row in result["BLEU"]] == [True] * 2 + [False] * 4
+    assert len(result["CLIPScore"]) == 2
+    assert runs.read_results(out / "original-1")["scores"][1]["with a photo"] == 3
+    monkeypatch.delattr(mnmt, "fit")
+    assert run(mnmt, *command) == result
+    compared = run(evaluate, "compare", *(out / name for name in names))
     assert [row["mean"] for row in compared["BLEU"]] == [row["mean"] for row in result["BLEU"]]
 
 
-# ------------------------------------------------ diffusion_images.py ------------------------------------------------
+# -------------------------------------- diffusion_images.py --------------------------------------
+
+ROUNDING = 1 if ON_CPU else 8  # levels of 255
 
 
 @pytest.fixture(scope="session")
-def diffusion(tmp_path_factory, scenes):
+def diffusion(tmp_path_factory, few_scenes):
+    out = tmp_path_factory.mktemp("diffusion")
     cfg = diffusion_images.Training(
-        **scenes, out=str(tmp_path_factory.mktemp("diffusion")), width=16, vae_epochs=2, epochs=2, batch=32
+        **few_scenes, out=out, width=16, vae_epochs=2, epochs=2, batch=32
     )
     diffusion_images.train(cfg)
     return cfg
 
 
 @pytest.fixture
-def drawing(diffusion, scenes, tmp_path):
-    return replace(
-        diffusion_images.PAPER, **scenes, model=diffusion.out, splits=("val",), steps=4, out=str(tmp_path / "out")
-    )
+def drawing(diffusion, few_scenes, tmp_path):
+    changes = {"model": diffusion.out, "splits": ["val"], "steps": 4, "out": tmp_path / "out"}
+    return replace(diffusion_images.PAPER, **few_scenes, **changes)
 
 
-def pixels_of(folder):
-    return np.stack([Image.open(path) for path in sorted(Path(folder, "val").glob("[0-9]*.png"))]).astype(int)
+def pixels_in(folder):
+    paths = sorted(Path(folder, "val").glob("[0-9]*.png"))
+    return np.stack([Image.open(path) for path in paths]).astype(int)
 
 
-def test_equation_6(diffusion):
-    model = diffusion_images.LatentDiffusion(diffusion, diffusion_images.learn_tokenizer(["a red circle"]))
-    z, noise, t = torch.randn(3, 4, 8, 8), torch.randn(3, 4, 8, 8), torch.tensor([0, 500, 999])
+def test_eq_6(diffusion):
+    tokenizer = diffusion_images.learn_tokenizer(["a red circle"])
+    model = diffusion_images.LatentDiffusion(diffusion, tokenizer)
+    z, noise = torch.randn(2, 3, 4, 8, 8)
+    t = torch.tensor([0, 500, 999])
     assert torch.allclose(model.add_noise(z, noise, t), model.scheduler.add_noise(z, noise, t))
 
-    def oracle(z_t, t, caption):
+    def off_by_a_half(z_t, t, caption):
         signal = model.signal[t][:, None, None, None]
-        return diffusers.models.unets.unet_2d.UNet2DOutput((z_t - signal.sqrt() * z) / (1 - signal).sqrt() + 0.5)
+        true_noise = (z_t - signal.sqrt() * z) / (1 - signal).sqrt()
+        return diffusers.models.unets.unet_2d.UNet2DOutput(true_noise + 0.5)
 
-    model.unet.forward = oracle
-    assert model.diffusion_loss(z, torch.zeros(3, 2, dtype=torch.long)).item() == pytest.approx(0.25, abs=1e-3)
+    model.unet.forward = off_by_a_half
+    loss = model.diffusion_loss(z, torch.zeros(3, 2, dtype=torch.long))
+    assert loss.item() == pytest.approx(0.25, abs=1e-3)
 
 
 def test_diffusion_training_resumes_to_the_same_weights(diffusion, tmp_path):
-    for method, call in ("autoencoder_loss", 4), ("diffusion_loss", 4):
-        with interrupted(diffusion_images.LatentDiffusion, method, call):
-            diffusion_images.train(replace(diffusion, out=str(tmp_path)))
-    diffusion_images.train(replace(diffusion, out=str(tmp_path)))
-    files = [path.relative_to(tmp_path) for path in tmp_path.glob("*/*.safetensors")]
-    assert len(files) == 3 and (not ON_CPU or all(same_tensors(tmp_path / f, diffusion.out / f) for f in files))
+    for method in ("autoencoder_loss", "diffusion_loss"):
+        with interrupted(diffusion_images.LatentDiffusion, method, 4):
+            diffusion_images.train(diffusion, out=tmp_path)
+    diffusion_images.train(diffusion, out=tmp_path)
+    saved = list(tmp_path.glob("*/*.safetensors"))
+    assert len(saved) == 3
+    for path in saved:
+        assert_same_weights(path, diffusion.out / path.relative_to(tmp_path))
+
+
+def like_stable_diffusion(small):
+    """Stable Diffusion 1.5's layout of blocks, with few channels and random weights."""
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=[8, 8, 16, 16],
+        norm_num_groups=4,
+        cross_attention_dim=16,
+        attention_head_dim=8,
+    )
+    vae = diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 4,
+        up_block_types=["UpDecoderBlock2D"] * 4,
+        block_out_channels=[8, 8, 8, 8],
+        layers_per_block=2,
+        norm_num_groups=4,
+    )
+    return diffusers.StableDiffusionPipeline(**small.components | {"unet": unet, "vae": vae})
 
 
 @pytest.mark.parametrize("converting", [False, True])
-def test_paper_output_equals_a_plain_pipeline_call(drawing, converting):
-    diffusion_images.make_images(replace(drawing, steps=50, batch=6), converting)
-    ours, folder = Image.open(Path(drawing.out, "val/2.png")), Path(drawing.data)
-    kind = diffusers.StableDiffusionImg2ImgPipeline if converting else diffusers.StableDiffusionPipeline
-    options = {"image": Image.open(Path(drawing.images, "val1.png"))} if converting else {}
-    generator = torch.Generator().manual_seed(int(ours.text["seed"]))
-    usual = kind.from_pretrained(drawing.model).to(data.DEVICE)(
-        data.read_lines(folder / "val.en")[1], generator=generator, **options
-    )
-    assert np.abs(np.asarray(ours, int) - np.asarray(usual.images[0])).max() <= (1 if ON_CPU else 8)  # rounding
+@pytest.mark.parametrize(
+    "scheduler, guidance",
+    [("PNDM", 7.5), ("PNDM", 1), ("DPMSolverMultistep", 3), ("EulerAncestralDiscrete", 7.5)],
+)
+def test_the_written_out_loop_equals_diffusers_pipelines(
+    diffusion, converting, scheduler, guidance
+):
+    networks = like_stable_diffusion(diffusion_images.load(diffusion.out).networks)
+    kind = getattr(diffusers, f"{scheduler}Scheduler")
+    networks.scheduler = kind.from_config(networks.scheduler.config)
+    cfg = replace(diffusion_images.PAPER, steps=5, guidance=guidance)
+    model = diffusion_images.Diffusion(networks.to(devices.DEVICE), cfg)
+    original = Image.open(demos.folder("scenes") / "images/val1.png").resize((64, 64))
+    seed = diffusion_images.image_seed(cfg, diffusion_images.Job("the text", "", None), 0)
+    options = {"num_inference_steps": 5, "guidance_scale": guidance}
+    options["generator"] = torch.Generator().manual_seed(seed)
+    if converting:
+        ours = model.convert(original, "a red circle")
+        pipeline = diffusers.StableDiffusionImg2ImgPipeline(**networks.components)
+        theirs = pipeline("a red circle", original, strength=0.8, **options)
+    else:
+        ours = model.generate("a red circle")
+        theirs = networks("a red circle", **options)
+    assert np.abs(np.asarray(ours, int) - np.asarray(theirs.images[0])).max() <= ROUNDING
 
 
-def test_an_image_does_not_depend_on_batch_or_restarts(drawing, tmp_path):
+def test_an_image_does_not_depend_on_batch_restarts_or_processes(drawing, tmp_path, capsys):
     diffusion_images.convert(drawing)
-    broken = replace(drawing, out=str(tmp_path / "broken"))
-    with interrupted(data, "writing", 4):
-        diffusion_images.convert(broken)
-    diffusion_images.convert(broken)
-    diffusion_images.convert(replace(drawing, batch=1, out=str(tmp_path / "single")))
-    assert np.array_equal(pixels_of(drawing.out), pixels_of(broken.out))
-    assert np.abs(pixels_of(drawing.out) - pixels_of(tmp_path / "single")).max() <= (1 if ON_CPU else 8)
+    assert "At the first batch's rate" in capsys.readouterr().err
+    with interrupted(files, "writing", 4):
+        diffusion_images.convert(drawing, out=tmp_path / "broken")
+    diffusion_images.convert(drawing, out=tmp_path / "broken")
+    assert np.array_equal(pixels_in(drawing.out), pixels_in(tmp_path / "broken"))
+    flags = ["--data", drawing.data, "--images", drawing.images, "--model", drawing.model]
+    flags += "--steps 4 --batch 1 --splits val --out shards".split()
+    two_processes(tmp_path, "diffusion_images", "convert", *flags)
+    assert np.abs(pixels_in(drawing.out) - pixels_in(tmp_path / "shards")).max() <= ROUNDING
     with refused(match="guidance was 7.5, now 3"):
-        diffusion_images.convert(replace(drawing, guidance=3))
+        diffusion_images.convert(drawing, guidance=3)
+    with refused(match="converting changed"):
+        diffusion_images.generate(drawing)
     with refused(match="among the original photos"):
-        diffusion_images.convert(replace(drawing, out=drawing.images))
+        diffusion_images.convert(drawing, out=drawing.images)
     with refused(match="no step runs"):
         replace(drawing, steps=1)
 
 
+def test_one_photo_and_one_sentence(diffusion, tmp_path, run):
+    original = photo(tmp_path / "red.png")
+    flags = ["--model", diffusion.out, "--steps", 4, "--text", "a red circle"]
+    run(diffusion_images, "convert", *flags, "--photo", original, "--out", tmp_path / "one.png")
+    from_python = diffusion_images.load(diffusion.out, steps=4).convert(original, "a red circle")
+    assert np.array_equal(Image.open(tmp_path / "one.png"), from_python)
+    sheet = ["--photo", original, "--strengths", 0.3, 0.9, "--out", tmp_path / "sheet.png"]
+    assert Image.open(run(diffusion_images, "convert", *flags, *sheet)["image"]).width > 900
+    with pytest.raises(SystemExit, match="already exists"):
+        run(diffusion_images, "generate", *flags, "--out", original)
+
+
 def test_a_pipeline_with_a_safety_checker_in_half_precision(drawing, tiny_clip, tmp_path):
-    checker = diffusers.pipelines.stable_diffusion.StableDiffusionSafetyChecker(
-        transformers.CLIPConfig.from_pretrained(tiny_clip)
-    )
+    config = transformers.CLIPConfig.from_pretrained(tiny_clip)
+    checker = diffusers.pipelines.stable_diffusion.StableDiffusionSafetyChecker(config)
     checker.concept_embeds_weights.data.fill_(-2)  # objects to everything
-    parts = {"safety_checker": checker, "feature_extractor": transformers.CLIPImageProcessor.from_pretrained(tiny_clip)}
-    components = diffusers.StableDiffusionPipeline.from_pretrained(drawing.model).components | parts
-    diffusers.StableDiffusionPipeline(**components).save_pretrained(tmp_path / "strict")
-    cfg = replace(drawing, model=str(tmp_path / "strict"), half=True, solver="multistep")
-    assert diffusion_images.load(cfg, True).unet.dtype == (data.fast_dtype() if ON_CPU else torch.float16)
+    parts = diffusers.StableDiffusionPipeline.from_pretrained(drawing.model).components
+    parts["safety_checker"] = checker
+    parts["feature_extractor"] = transformers.CLIPImageProcessor.from_pretrained(tiny_clip)
+    diffusers.StableDiffusionPipeline(**parts).save_pretrained(tmp_path / "strict")
+    cfg = replace(drawing, model=tmp_path / "strict", half=True, solver="multistep")
+    half = devices.fast_dtype() if ON_CPU else torch.float16
+    assert diffusion_images.load(cfg).networks.unet.dtype == half
     with refused(match="6 of 6"):
         diffusion_images.convert(cfg)
     assert not list(Path(cfg.out).glob("*/*.png"))
 
 
 def test_black_and_nan_images_are_retried_then_listed(drawing, monkeypatch):
-    original = diffusers.StableDiffusionPipeline.__call__
-    jobs = [diffusion_images.Job(f"val/{line}", "", None) for line in (1, 2)]
-    spoilt = {diffusion_images.image_seed(drawing, jobs[0], attempt): math.nan for attempt in range(4)}
-    spoilt[diffusion_images.image_seed(drawing, jobs[1], 0)] = 0
+    def seed_of(line, attempt):
+        job = diffusion_images.Job(f"val/{line}", "", None)
+        return diffusion_images.image_seed(drawing, job, attempt)
 
-    def spoiling(self, prompts, generator, **options):
-        output = original(self, prompts, generator=generator, **options)
-        for image, source in zip(output.images, generator):
-            image *= spoilt.get(source.initial_seed(), 1)
-        return output
+    spoilt = {seed_of(1, attempt): math.nan for attempt in range(4)} | {seed_of(2, 0): -1}
+    usual = diffusion_images.generate_images
 
-    monkeypatch.setattr(diffusers.StableDiffusionPipeline, "__call__", spoiling)
+    def spoiling(networks, cfg, sentences, seeds):
+        images = usual(networks, cfg, sentences, seeds)
+        for image, seed in zip(images, seeds):
+            if seed.initial_seed() in spoilt:
+                image.fill_(spoilt[seed.initial_seed()])
+        return images
+
+    monkeypatch.setattr(diffusion_images, "generate_images", spoiling)
     assert diffusion_images.generate(drawing)["images"] == 5
-    assert data.read_lines(Path(drawing.out, "failed.txt")) == ["val/1"]
-    assert int(Image.open(Path(drawing.out, "val/2.png")).text["seed"]) == diffusion_images.image_seed(
-        drawing, jobs[1], 1
-    )
+    assert files.read_lines(Path(drawing.out, "failed.txt")) == ["val/1"]
+    assert int(Image.open(Path(drawing.out, "val/2.png")).text["seed"]) == seed_of(2, 1)
     found = data.find_photos(data.read_parallel(drawing.data, "en", "de"), drawing.out)["val"]
     assert [bool(path) for path in found] == [False] + [True] * 5
 
 
-# ------------------------------------------------- Commands and docs -------------------------------------------------
+# ------------------------------- All of them, and the manual -------------------------------
 
 
-def test_no_training_step_reads_a_value_back_from_the_device(monkeypatch, float32):
-    """That would make a GPU wait. Tensors on the meta device have no values, so there any such read fails."""
-    model, pairs = dish_model(TINY)
+def test_no_training_step_reads_a_value_back_from_the_device(monkeypatch, float32, tiny_quick):
+    """That would make a GPU wait. Tensors on the meta device have no values, so a read fails."""
+    model, pairs = dish_model(tiny_quick)
     batch = pairs.batch(torch.arange(8))
-    batch = rdegan.Batch(*(x.to("meta") if isinstance(x, torch.Tensor) else x for x in batch))
-    monkeypatch.setattr(data, "to_device", lambda x: x.to("meta"))
+    targets = rdegan.Targets(*(target.to("meta") for target in batch.targets))
+    batch = rdegan.Batch(batch.photos.to("meta"), batch.recipes, targets, batch.pixels.to("meta"))
+    monkeypatch.setattr(devices, "to_device", lambda x: x.to("meta"))
     monkeypatch.setattr(torch, "autocast", lambda *args, **options: contextlib.nullcontext())
-    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: None)  # the fused kernel has no meta form
-    model.to("meta")
-    losses = [rdegan.training_step(model, batch, n, rdegan.make_optimisers(model, n))["pixel"] for n in (1, 2)]
-    translator = mnmt.Model(replace(SMALL, dropout=0, image_dropout=0, optimiser="muon"), 10, 6).to("meta")
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: None)  # fused: it has no meta form
+    model.to("meta").train()
+    losses = []
+    for stage in (1, 2):
+        optimisers = rdegan.make_optimisers(model, stage)
+        losses.append(rdegan.training_step(model, batch, stage, optimisers)["generation"])
+    translator = mnmt.Model(replace(SMALL, optimiser="muon"), 10, 6).to("meta")
     optimisers = mnmt.make_optimisers(translator)
-    source, target, rows, patches = (x.to("meta") for x in (SOURCE, TARGET, torch.tensor([1]), torch.zeros(1, 7, 6)))
-    losses.append(mnmt.backward(translator, source, target, [(rows, patches)]))
+    seen = mnmt.Seen(torch.tensor([1]).to("meta"), torch.zeros(1, 7, 6).to("meta"))
+    losses.append(mnmt.backward(translator, SOURCE.to("meta"), TARGET.to("meta"), [seen]))
     optimisers["muon"].step()
     assert all(loss.is_meta for loss in losses)
     with pytest.raises(RuntimeError):
         losses[0].item()
 
 
-TWO_PROCESSES = """
-import sys, torch, data, mnmt, rdegan, diffusion_images
-module, seen = sys.modules[sys.argv.pop(1)], []
-share, first_only = data.my_share, data.first_only
-data.my_share = lambda batches: seen.append(share(batches)) or seen[-1]
-init = data.Checkpoint.__init__
-data.Checkpoint.__init__ = lambda self, *a, **k: init(self, *a, **k) or globals().update(model=k["model"])
-def spy(work):
-    if seen:
-        torch.save(([int(i) for b in seen[0] for i in b], dict(model.named_parameters())), f"rank{data.RANK}.pt")
-    return first_only(work)
-data.first_only = spy
-module.main()
-"""
-
-
-def two_processes(folder, *args):
-    script = write(folder / "script.py", TWO_PROCESSES)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", script]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "CUDA_VISIBLE_DEVICES": ""}
-    environment["CROSSMODAL_CACHE"] = str(folder / "cache")
-    done = subprocess.run(
-        [*command, *map(str, args), "--json"], cwd=folder, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout)
-
-
-@pytest.mark.parametrize("name", ["mnmt", "rdegan"])
-def test_two_processes_share_the_data_and_reach_the_demos_score(tmp_path, name):
-    result = two_processes(tmp_path, name, *["--batch", 32, "--drawn", 2, "--map-epochs", 0] * (name == "rdegan"))
-    (rows, weights), (other_rows, other_weights) = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
-    assert len(set(rows) & set(other_rows)) < len(rows) / 8  # the last batch may wrap around
-    assert all(torch.equal(weights[key], other_weights[key]) for key in weights)
-    assert (result["scores"][1]["right"] > 95) if name == "mnmt" else (result["retrieval"][0]["R@1"] > 90)
-
-
-def test_two_processes_convert_the_same_images(drawing, tmp_path):
-    diffusion_images.convert(drawing)
-    flags = [x for name in ("data", "images", "model", "steps") for x in (f"--{name}", getattr(drawing, name))]
-    two_processes(tmp_path, "diffusion_images", "convert", *flags, "--splits", "val", "--out", "shards")
-    assert np.abs(pixels_of(drawing.out) - pixels_of(tmp_path / "shards")).max() <= (1 if ON_CPU else 8)
-
-
-def test_mistakes_and_ctrl_c_end_in_one_line(run, monkeypatch, tmp_path, capsys):
-    with pytest.raises(SystemExit, match=r"^error: .*nowhere"):
-        run(rdegan, "--data", tmp_path / "nowhere")
-    with pytest.raises(SystemExit, match="^error: --dropout cannot be 1.0$"):
-        run(mnmt, "--dropout", 1)
-    with pytest.raises(SystemExit, match="^error: cannot load the model .*pass a folder"):
-        run(evaluate, "fid", tmp_path, tmp_path, "--model", tmp_path)
-    monkeypatch.setattr(mnmt, "read", lambda cfg: (_ for _ in ()).throw(KeyboardInterrupt))
-    with pytest.raises(SystemExit, match="130"):
-        run(mnmt)
-    assert capsys.readouterr().err == "Interrupted. The same command resumes.\n"
-
-
 def test_the_benchmarks_baselines_do_the_same_job():
-    file = evaluate.demo_set("dishes") / "recipes.jsonl"
-    assert [row["images"] for row in plain.read_json(file)] == [recipe.photos for recipe in data.read_recipes(file)]
-    photos, recipes = torch.randn(2, 50, 8)
-    assert np.array_equal(plain.ranks(photos.numpy(), recipes.numpy()), evaluate.ranks(photos, recipes))
-    model, pairs = dish_model(replace(TINY, shape_noise=0, w_alignment=0))
-    batch = pairs.batch(torch.arange(8))
-    ours, _ = rdegan.all_losses(model, batch, 1)
-    with peers.plain_float32():
-        theirs, _ = rdegan.all_losses(model, batch, 1)
-    assert all(torch.allclose(ours[name], theirs[name], rtol=1e-2) for name in theirs)
+    file = demos.folder("dishes") / "recipes.jsonl"
+    ours = [recipe.photos for recipe in data.read_recipes(file)]
+    assert [row["images"] for row in plain.read_json(file)] == ours
+    V, R = torch.randn(2, 50, 8).numpy()
+    assert np.array_equal(plain.ranks(V, R), evaluate.ranks(V, R))
+
+
+def test_imports_run_one_way():
+    scripts = r"^\s*(?:import|from) (?:\.+ import )?(data|evaluate|rdegan|mnmt|diffusion_images)\b"
+    allowed = {"data": set(), "evaluate": {"data"}}
+    for path in (ROOT / "support").glob("*.py"):
+        assert not re.findall(scripts, path.read_text(encoding="utf-8"), re.MULTILINE), path
+    for name in MODULES:
+        source = (ROOT / f"{name}.py").read_text(encoding="utf-8")
+        imported = set(re.findall(scripts, source, re.MULTILINE))
+        assert imported <= allowed.get(name, {"data", "evaluate"}), name
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = {module.__name__: module for module in (data, evaluate, rdegan, mnmt, diffusion_images)}
+SHORTER = {
+    "rdegan.py train": "--limit 320 --epochs 1 --map-epochs 1 --channels 8",
+    "mnmt.py train": "--epochs 1 --layers 1 --beam 1",
+    "mnmt.py experiment": "--epochs 1 --layers 1 --beam 1 --seeds 1",
+    "diffusion_images.py train": "--width 16 --vae-epochs 1 --epochs 1 --batch 256",
+    "diffusion_images.py convert": "--steps 4 --batch 512",
+    "diffusion_images.py generate": "--steps 1 --strength 1 --batch 512",
+}
 
 
 def test_the_docs_name_real_functions_and_files():
@@ -1127,23 +1194,21 @@ def test_the_docs_name_real_functions_and_files():
     assert checked > 20
 
 
-def test_the_docs_demo_commands_run_when_shortened(run, tmp_path, monkeypatch):
-    shorter = {
-        ("rdegan", "train"): "--limit 320 --epochs 1 --map-epochs 1 --channels 8",
-        ("mnmt", "train"): "--epochs 1 --layers 1 --beam 1",
-        ("mnmt", "experiment"): "--epochs 1 --layers 1 --beam 1 --seeds 1",
-        ("diffusion_images", "train"): "--width 16 --vae-epochs 1 --epochs 1 --batch 256",
-        ("diffusion_images", "convert"): "--steps 2 --batch 512",
-        ("diffusion_images", "generate"): "--steps 1 --strength 1 --batch 512",
-    }
+def test_the_docs_demo_commands_and_the_notebook_run_when_shortened(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = [
-        b for page in PAGES for b in re.findall(r"```sh demo\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    ]
-    commands = dict.fromkeys(
-        tuple(shlex.split(x, comments=True)) for b in blocks for x in b.replace("\\\n", "").splitlines()
-    )
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES).replace("\\\n", "")
+    lines = "".join(re.findall(r"```sh demo\n(.*?)```", manual, re.DOTALL)).splitlines()
+    commands = dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines)
+    assert len(commands) > 8
     for _, script, *args in commands:
         verb = args[0] if args and not args[0].startswith("-") else "train"
-        assert run(MODULES[script[:-3]], *args, *shorter.get((script[:-3], verb), "").split())
-    assert len(commands) > 8
+        shorter = SHORTER.get(f"{script} {verb}", "").split()
+        assert run(MODULES[script.removesuffix(".py")], *args, *shorter)
+
+    shown = []
+    names = {"display": shown.append}
+    notebook = json.loads((ROOT / "docs/tour.ipynb").read_text(encoding="utf-8"))
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code" and "setup" not in cell["metadata"].get("tags", []):
+            exec("".join(cell["source"]), names)
+    assert sum(isinstance(item, Image.Image) for item in shown) >= 6

@@ -1,0 +1,1 @@
+"""Plumbing: everything that is neither a paper, a reader nor a score."""

@@ -1,0 +1,173 @@
+"""Faster forms of a few of the models' functions. Each is tested equal to the literal one.
+
+A twin stands in only while the literal code is the code that it was tested against. Edit that
+code, and your version runs, with a note.
+"""
+
+import ast
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import devices, files
+from .console import note
+
+P = ParamSpec("P")
+R = TypeVar("R")
+TESTED_AGAINST = {  # digests of the literal code
+    "output_loss": "73d92eceb460a7a03ad75a911fffe25f",
+    "attend": "226c53990dc13f15e415ec2e47d25acd",
+}
+
+
+def code_digest(*functions: Callable[..., object]) -> str:
+    """Changes with the functions' code, but not with their comments, docstrings or layout."""
+    bodies = []
+    for function in functions:
+        try:
+            tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        except (OSError, TypeError, SyntaxError):
+            return "unknown"
+        if not isinstance(tree, ast.FunctionDef):
+            return "unknown"
+        statements = tree.body[1:] if ast.get_docstring(tree) else tree.body
+        bodies.append([ast.unparse(tree.args), *map(ast.unparse, statements)])
+    return files.digest(bodies)
+
+
+@functools.cache
+def is_unchanged(literal: Callable[..., object], *helpers: Callable[..., object]) -> bool:
+    unchanged = code_digest(literal, *helpers) == TESTED_AGAINST[literal.__name__]
+    if not unchanged:
+        note(f"The code behind {literal.__name__} was edited: it runs, in place of its faster twin")
+    return unchanged
+
+
+def faster(twin: Callable[..., Any], *methods: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Run `twin` in place of a function. `methods` names others that the twin also replaces."""
+
+    def decorate(literal: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(literal)
+        def either(*args: P.args, **kwargs: P.kwargs) -> R:
+            bound = [getattr(args[0], name) for name in methods]
+            helpers = [getattr(method, "__func__", method) for method in bound]
+            chosen = twin if is_unchanged(literal, *helpers) else literal
+            return chosen(*args, **kwargs)
+
+        return either
+
+    return decorate
+
+
+class ChunkedCrossEntropy(torch.autograd.Function):
+    """The logits' gradient is p - (1 - ε) onehot - ε / vocabulary, and is known at once.
+
+    So a few words are done at a time, and the (words, vocabulary) matrix never leaves the
+    processor's cache.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, embedding: Tensor, target: Tensor, real: Tensor, smoothing: float
+    ) -> Tensor:
+        rows = (hidden * real).to(devices.fast_dtype())  # (words, width); padding is zero
+        weight = embedding.to(devices.fast_dtype())
+        likelihoods = []
+        to_hidden = []
+        to_embedding = torch.zeros_like(embedding)
+        chunk = len(target) if hidden.is_cuda else 512
+        for h, words in zip(rows.split(chunk), target[:, None].split(chunk)):
+            p = (h @ weight.T).softmax(1, dtype=h.dtype)  # (chunk, vocabulary)
+            likelihood = p.gather(1, words).float()
+            error = p.scatter_(1, words, (likelihood - (1 - smoothing)).to(p.dtype))
+            likelihoods.append(likelihood)
+            to_hidden.append(error @ weight)
+            to_embedding += error.T @ h
+        mean_word = embedding.mean(0)
+        to_embedding -= smoothing / len(embedding) * rows.float().sum(0)
+        count = real.sum()
+        ctx.save_for_backward(
+            (torch.cat(to_hidden) - smoothing * mean_word) * real / count, to_embedding / count
+        )
+        surprise = -(torch.cat(likelihoods).clamp_min(1e-30).log() * real).sum()
+        lead_over_mean_logit = (rows * (embedding[target] - mean_word)).sum()
+        return (surprise + smoothing * lead_over_mean_logit) / count
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        to_hidden, to_embedding = ctx.saved_tensors
+        return gradients[0] * to_hidden, gradients[0] * to_embedding, None, None, None
+
+
+def output_loss(hidden: Tensor, embedding: Tensor, target: Tensor, smoothing: float) -> Tensor:
+    words = target.flatten()
+    real = (words != 0)[:, None]  # 0 is the padding
+    return ChunkedCrossEntropy.apply(hidden.flatten(0, 1), embedding, words, real, smoothing)
+
+
+def attend(model: Any, H_text: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
+    """Eqs. 2 and 3, rebracketed. A photo has far more patches x than a sentence has words.
+
+    So no patch is projected. For the keys, q · (Wk W x) = (q Wk W) · x, and their bias cancels in
+    the softmax. For the values, the projection is linear, so it can follow the weighted sum.
+    """
+    patches = model.image_dropout(patches)
+    queries = model.query(H_text) / H_text.shape[2] ** 0.5 @ model.key.weight @ model.W.weight
+    weights = (queries @ patches.mT).softmax(-1)  # (batch, words, patches)
+    kept = model.image_dropout(weights)
+    values = model.W(kept @ patches) @ model.value.weight.T
+    return model.mix(values + kept.sum(-1, keepdim=True) * model.value.bias), weights
+
+
+@functools.cache
+def long_mask(rate: float, dtype: torch.dtype) -> Tensor:
+    kept = torch.rand(2**24, generator=torch.Generator().manual_seed(0)) >= rate
+    return (kept / (1 - rate)).to(dtype)
+
+
+class WindowDropout(nn.Dropout):
+    """A CPU draws random numbers slowly, so there the mask is a random window on one long mask."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p and x.is_cpu and x.numel() <= 2**23):
+            return F.dropout(x, self.p, self.training)
+        start = int(torch.randint(2**23, ()))
+        return x * long_mask(self.p, x.dtype)[start : start + x.numel()].view(x.shape)
+
+
+def replayed(step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A small model keeps a GPU waiting for Python: record its kernels once for each input shape.
+
+    What is replayed is whatever `step` does, so edits to it take effect.
+    """
+    if not devices.ON_GPU:
+        return step
+    graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream(devices.DEVICE)
+
+    def replay(*inputs: Tensor) -> Tensor:
+        shapes = tuple(x.shape for x in inputs)
+        if shapes not in graphs:
+            graph = torch.cuda.CUDAGraph()
+            slots = [x.clone() for x in inputs]
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step(*slots)  # libraries choose their kernels on a first, ordinary call
+                graph.capture_begin(pool)
+                graphs[shapes] = (graph, slots, step(*slots))
+                graph.capture_end()
+            torch.cuda.current_stream().wait_stream(stream)
+        graph, slots, output = graphs[shapes]
+        for slot, x in zip(slots, inputs):
+            slot.copy_(x)
+        graph.replay()
+        return output.clone()
+
+    return replay
