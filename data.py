@@ -17,7 +17,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -267,7 +267,7 @@ def recipe_files(path: Path) -> list[Path]:
     raise InputError(f"{path}: found no .jsonl, .json or .csv file with {RECIPE_LAYOUT}")
 
 
-def read_recipe_file(path: Path, unread: set[str]) -> Iterator[tuple[str, Recipe]]:
+def read_recipe_file(path: Path, unread: set[str]) -> Generator[tuple[str, Recipe], None, None]:
     """Also adds to `unread` the columns that hold something and were never read."""
     find = (
         recipe1m_finder(path.parent) if path.name == "layer1.json" else photos.Finder(path.parent)
@@ -907,7 +907,7 @@ def demo(folder: Path, /) -> Row:
 
 
 def main() -> None:
-    cli.run(__doc__, {"check": check, "demo": demo, "download": download})
+    cli.run(__doc__, check, demo, download)
 
 
 if __name__ == "__main__":

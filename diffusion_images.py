@@ -12,6 +12,7 @@ python diffusion_images.py generate --text "..." --out FILE
 # The paper's method: encode a photo, add noise to its latent, and denoise that towards the
 # caption. What the caption names should survive, and what it leaves out should not. The networks
 # and the schedulers come from diffusers; the loss and the sampling loop are written out here.
+# The paper uses Stable Diffusion as it comes. `train` makes a small model for the demo instead.
 #
 #   1. Settings    2. Generating and converting    3. Eq. 6, and training
 #   4. Using a model    5. Commands
@@ -21,13 +22,14 @@ import signal
 if __name__ == "__main__":  # Ctrl-C during the imports ends quietly
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
+import itertools
 import json
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import diffusers
 import tokenizers
@@ -93,8 +95,8 @@ class Run:
 class Config(Run, Paper, Additions, settings.Settings):
     def __post_init__(self) -> None:
         self.require(positive="steps strength batch")
-        if self.steps > 1000:
-            raise InputError("--steps may be at most 1000, the number of noise levels")
+        if self.steps >= 1000:
+            raise InputError("--steps must be below 1000, the number of noise levels")
         for strength in (self.strength, *self.strengths):
             if not (strength <= 1 and self.steps * strength >= 1):
                 raise InputError(
@@ -133,7 +135,7 @@ Config.presets = {"paper": PAPER, "quick": QUICK, "demo": DEMO}
 # ---------------------------------- 2. Generating and converting ----------------------------------
 
 # Holds the tokenizer, the text encoder τ_θ, the U-Net ε_θ, the VAE and the scheduler
-Networks = diffusers.StableDiffusionPipeline
+Networks: TypeAlias = diffusers.StableDiffusionPipeline
 Seeds = list[torch.Generator]  # one for each image, so that none depends on its batch
 
 
@@ -171,7 +173,7 @@ def guided_noise(
 ) -> Tensor:
     """Classifier-free guidance: ε_θ(blank) + guidance · (ε_θ(caption) - ε_θ(blank))"""
     z = networks.scheduler.scale_model_input(z, t)
-    if guidance <= 1:  # no guidance
+    if guidance <= 1:  # as in diffusers, this means the caption alone
         return networks.unet(z, t, caption).sample
     both = networks.unet(torch.cat([z, z]), t, torch.cat([blank, caption])).sample
     without_caption, with_caption = both.chunk(2)
@@ -212,17 +214,19 @@ def convert_images(
 ) -> Tensor:
     """The paper's method: start from the photo, with noise up to `strength`."""
     timesteps = last_timesteps(networks.scheduler, cfg.steps, cfg.strength)
-    z = encode_photos(networks, images, seeds)
-    z = networks.scheduler.add_noise(z, noise_for(networks, seeds), timesteps[:1].repeat(len(z)))
-    z = denoise(networks, z, timesteps, sentences, cfg.guidance, seeds)
+    z_0 = encode_photos(networks, images, seeds)
+    t = timesteps[:1].repeat(len(z_0))  # the strongest noise level that is left
+    noise = noise_for(networks, seeds)
+    z_t = networks.scheduler.add_noise(z_0, noise, t)  # √ᾱ_t z_0 + √(1 - ᾱ_t) ε
+    z = denoise(networks, z_t, timesteps, sentences, cfg.guidance, seeds)
     return decode_latents(networks, z)
 
 
 def last_timesteps(scheduler: diffusers.SchedulerMixin, steps: int, strength: float) -> Tensor:
-    """The share `strength` of the noise levels: the weakest ones, from the strongest down."""
+    """Of 50 steps at strength 0.8, the 10 noisiest are skipped."""
     scheduler.set_timesteps(steps, device=devices.DEVICE)
-    skipped = (steps - int(steps * strength)) * scheduler.order  # its calls for each step
-    if hasattr(scheduler, "set_begin_index"):
+    skipped = (steps - int(steps * strength)) * scheduler.order  # some list a step twice
+    if hasattr(scheduler, "set_begin_index"):  # one that counts its steps must know the start
         scheduler.set_begin_index(skipped)
     return scheduler.timesteps[skipped:]
 
@@ -265,6 +269,7 @@ class LatentDiffusion(nn.Module):
             cross_attention_dim=width,
             attention_head_dim=4,
         )
+        # Written-out attention, which at this size is faster than the fused kind
         self.unet.set_attn_processor(diffusers.models.attention_processor.AttnProcessor())
         self.scheduler = diffusers.PNDMScheduler(  # Stable Diffusion 1.5's noise levels
             beta_start=0.00085,
@@ -278,13 +283,14 @@ class LatentDiffusion(nn.Module):
     def autoencoder_loss(self, images: Tensor) -> Tensor:
         """Images must survive the trip through the latent space. A slight KL term keeps it tame."""
         latent = self.vae.encode(images).latent_dist
-        decoded = self.vae.decode(latent.sample()).sample
+        z = latent.sample()
+        decoded = self.vae.decode(z).sample  # diffusers calls every output "sample"
         return F.mse_loss(decoded, images) + 1e-6 * latent.kl().mean()
 
     def add_noise(self, z: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         """z_t = √ᾱ_t z + √(1 - ᾱ_t) ε"""
-        signal = self.signal[t][:, None, None, None]
-        return signal.sqrt() * z + (1 - signal).sqrt() * noise  # (batch, 4, size / 4, size / 4)
+        alpha_bar = self.signal[t][:, None, None, None]
+        return alpha_bar.sqrt() * z + (1 - alpha_bar).sqrt() * noise  # (batch, 4, rows, columns)
 
     def diffusion_loss(self, z: Tensor, y: Tensor) -> Tensor:
         """Eq. 6: E ‖ε - ε_θ(z_t, t, τ_θ(y))‖². Given the caption, the U-Net finds the noise."""
@@ -300,7 +306,7 @@ def learning_rate(cfg: Training, done: float) -> float:
     return cfg.lr * min(done / 0.03, (1 + math.cos(math.pi * done)) / 2)
 
 
-def training_step(model: LatentDiffusion, optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
+def update_weights(model: LatentDiffusion, optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
     optimiser.zero_grad()
     loss.backward()
     devices.average_gradients(model.parameters())
@@ -326,27 +332,29 @@ def fit(
                 optimiser.param_groups[0]["lr"] = learning_rate(cfg, done)
                 with devices.autocast():
                     loss = loss_of(rows)
-                training_step(model, optimiser, loss)
+                update_weights(model, optimiser, loss)
                 losses.append(loss.detach())
             run.log(stage, epoch, {"loss": torch.stack(losses).mean()})
 
-    def autoencoder_loss(rows: Tensor) -> Tensor:
+    def vae_batch_loss(rows: Tensor) -> Tensor:
         return model.autoencoder_loss(images[rows.numpy()].float())
 
-    descend("autoencoder", cfg.vae_epochs, autoencoder_loss)
+    descend("autoencoder", cfg.vae_epochs, vae_batch_loss)
 
+    # From here on the VAE gets no gradient, so it stays fixed and each photo is encoded once. Its
+    # latents hardly vary about their means. They are scaled to unit variance, like the noise.
     with torch.no_grad():
         parts = (images[start : start + 64].float() for start in range(0, len(paths), 64))
         latents = torch.cat([model.vae.encode(part).latent_dist.mean for part in parts])
     model.vae.register_to_config(scaling_factor=1 / float(latents.std()))
     latents *= model.vae.config.scaling_factor
 
-    def diffusion_loss(rows: Tensor) -> Tensor:
+    def unet_batch_loss(rows: Tensor) -> Tensor:
         rows = devices.to_device(rows)
         blanked = torch.rand(len(rows), 1, device=rows.device) < cfg.uncaptioned
         return model.diffusion_loss(latents[rows], torch.where(blanked, blank, captions[rows]))
 
-    descend("diffusion", cfg.epochs, diffusion_loss)
+    descend("diffusion", cfg.epochs, unet_batch_loss)
     return run.history
 
 
@@ -397,7 +405,9 @@ def draw(
         images = convert_images(networks, cfg, pixels.squashed(originals, size), sentences, seeds)
     else:
         images = generate_images(networks, cfg, sentences, seeds)
-    is_sound = images.isfinite().flatten(1).all(1) & (images.flatten(1).amax(1) > -0.96)
+    is_finite = images.isfinite().flatten(1).all(1)
+    is_black = images.flatten(1).amax(1) <= -0.96  # -1 is black, and 1 white
+    is_sound = is_finite & ~is_black
     _, objections = networks.run_safety_checker(images.nan_to_num(), devices.DEVICE, images.dtype)
     results: list[Image.Image | None] = []
     for place, image in enumerate(pixels.to_images(images)):
@@ -442,11 +452,13 @@ class Diffusion:
         return self.one_image(text, photo, Config.of(self.cfg, **changes))
 
 
-def load(model: Config | Path | str = PAPER.model, **changes: object) -> Diffusion:
-    """Stable Diffusion 1.5 and the small model load alike, by default with the paper's settings."""
-    if not isinstance(model, Config):
-        model = Config.of(str(changes.pop("preset", "paper")), model=model)
-    cfg = Config.of(model, **changes)
+def load(model: Path | str = PAPER.model, preset: str = "paper", **changes: object) -> Diffusion:
+    """Stable Diffusion 1.5 and the small model load alike. `changes` are further settings."""
+    cfg = Config.of(preset, model=model, **changes)
+    return Diffusion(load_networks(cfg), cfg)
+
+
+def load_networks(cfg: Config) -> Networks:
     if cfg.model == DEMO.model and not Path(cfg.model, "results.json").exists():
         raise InputError(
             f"{cfg.model} is not trained: run this script alone first, or pass --model"
@@ -461,7 +473,7 @@ def load(model: Config | Path | str = PAPER.model, **changes: object) -> Diffusi
     if cfg.solver == "multistep":
         own = networks.scheduler.config
         networks.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(own)
-    return Diffusion(networks.to(devices.DEVICE), cfg)
+    return networks.to(devices.DEVICE)
 
 
 # ------------------------------------------ 5. Commands ------------------------------------------
@@ -492,8 +504,9 @@ def photo_files(jobs: Sequence[Job]) -> list[Path]:
 
 
 def jobs_digest(jobs: Sequence[Job]) -> str:
-    digests = photos.digests(photo_files(jobs)) or [None] * len(jobs)
-    return files.digest([(job.name, job.sentence, x) for job, x in zip(jobs, digests)])
+    digests = photos.digests(photo_files(jobs))
+    pairs = itertools.zip_longest(jobs, digests)
+    return files.digest([(job.name, job.sentence, digest) for job, digest in pairs])
 
 
 def train(cfg: Training | None = None, **changes: object) -> Row:
@@ -583,7 +596,7 @@ def report(out: Path, jobs: Sequence[Job]) -> Row:
     made = [job for job in jobs if path_of(job, out).exists()]
     failed = [job.name for job in jobs if not path_of(job, out).exists()]
     files.write_lines(out / "failed.txt", failed)
-    problems = [f"{name}: black or NaN with {ATTEMPTS} seeds" for name in failed]
+    problems = [f"{name}: black, NaN or judged unsafe with {ATTEMPTS} seeds" for name in failed]
     leave_out(problems, len(failed), len(jobs), out)
 
     cells: list[figures.Cell] = []
@@ -604,6 +617,7 @@ def report(out: Path, jobs: Sequence[Job]) -> Row:
 
 
 def draw_corpus(cfg: Config, converting: bool) -> Row:
+    """An image for each sentence of a parallel text. A resumed job may change its --batch."""
     if cfg.photo or cfg.strengths:
         raise InputError("--photo and --strengths need a --text")
     if not cfg.data:
@@ -617,7 +631,7 @@ def draw_corpus(cfg: Config, converting: bool) -> Row:
     cfg = runs.as_started(cfg, out, "settings.json", free="batch")
     settings.note_departures(cfg, Paper, Additions)
     jobs = read_jobs(cfg.data, cfg.images, cfg.src, cfg.splits)
-    networks = load(cfg).networks
+    networks = load_networks(cfg)
     contents = {
         "inputs": jobs_digest(jobs),
         "weights": encoders.weights_digest(networks.unet),
@@ -636,13 +650,14 @@ def draw_corpus(cfg: Config, converting: bool) -> Row:
 
 
 def draw_one(cfg: Config, converting: bool) -> Row:
+    """One picture for --text."""
     if cfg.data or cfg.images or not cfg.out:
         raise InputError("--text needs a picture's name as --out, and neither --data nor --images")
     if converting != bool(cfg.photo) or (cfg.strengths and not converting):
         raise InputError("convert needs a --photo; generate takes no --photo and no --strengths")
     out = files.new_picture(Path(cfg.out))
     original = photos.read(cfg.photo, 1024) if converting else None
-    model = load(cfg)
+    model = Diffusion(load_networks(cfg), cfg)
     if not original:
         photos.save(model.generate(cfg.text), out)
     elif not cfg.strengths:
@@ -669,7 +684,7 @@ def convert(cfg: Config | str | None = None, **changes: object) -> Row:
 
 
 def main() -> None:
-    cli.run(__doc__, {"train": train, "generate": generate, "convert": convert})
+    cli.run(__doc__, train, generate, convert)
 
 
 if __name__ == "__main__":

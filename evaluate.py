@@ -170,7 +170,7 @@ def layout_kept(swaps: Sequence[Image.Image], shapes: Sequence[Image.Image]) -> 
     return float(100 * (distances.argmin(1) == np.arange(len(swaps))).mean())
 
 
-def judge_swaps(
+def naming_scores(
     judge: "Encoder",
     titles: Sequence[str],
     real: Sequence[Image.Image],
@@ -189,7 +189,7 @@ def judge_swaps(
                 "images": f"drawn from the {source}",
                 "dish named": named(cosines, own),
                 "shape photo's dish named": named(cosines, lender),
-                "layout kept": layout_kept(images, [real[index] for index in lender]),
+                "layout kept": layout_kept(images, [*real[1:], real[0]]),
             }
         )
     chance = 100 / min(10, len(titles))
@@ -448,8 +448,7 @@ def clipscore(
 
 
 def main() -> None:
-    commands = [retrieval, fid, bleu, compare, clipscore]
-    cli.run(__doc__, {command.__name__: command for command in commands})
+    cli.run(__doc__, retrieval, fid, bleu, compare, clipscore)
 
 
 if __name__ == "__main__":

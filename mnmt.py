@@ -12,7 +12,8 @@ python mnmt.py experiment [--data PATH] --images original=DIR converted=DIR --se
 #
 # A caption mentions only part of its photo. The paper claims that a photo redrawn to show what the
 # sentence says helps translation more than the original does. This file is the translator, and
-# diffusion_images.py redraws. Equation numbers are those of the authors' Japanese report.
+# diffusion_images.py redraws (eq. 6). Eq. 7, CLIPScore, and the choice of the best seed are in
+# evaluate.py. Equation numbers are those of the authors' Japanese report.
 #
 #   1. Settings           4. Training                7. What quick and demo add
 #   2. The Transformer    5. Beam search             8. Using a trained run
@@ -57,6 +58,7 @@ else:
 PAD, START, END, UNKNOWN = range(4)  # the first ids of the vocabulary
 FIRST_SUBWORD = 4
 DECODING_TOKENS = 81_920 if devices.ON_GPU else 8192  # source tokens in a batch, times the beam
+GROUP_SIZE = 512 if devices.ON_GPU else 16  # photos attended to at once
 MAX_BEAM = 100
 MAX_SUBWORDS = 1000  # in a sentence
 
@@ -91,7 +93,7 @@ class Additions:
 
     pre_norm: bool = False  # normalise before each sublayer, not after it
     optimiser: Literal["adam", "muon"] = "adam"  # muon orthogonalises the matrices' updates
-    decay: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"  # linear: to 0 over the last 60%
+    decay: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"  # linear: to 0 at the last epoch
     weight_decay: float = 0.0  # decoupled, on the matrices
     both_ways: float = 0.0  # the first share of the epochs also translates target to source
     r_drop: float = 0.0  # the weight of agreement between two dropout passes; doubles the work
@@ -100,7 +102,7 @@ class Additions:
 
 @dataclass(frozen=True)
 class Text:
-    """What to train on."""
+    """What to train on: the same for one system and for a whole experiment."""
 
     preset: Literal["quick", "paper", "demo"] = "paper"  # quick with --data, demo without
     data: str = ""  # a folder of train.en, train.de, val.*, test*.*, or multi30k/dataset
@@ -115,7 +117,7 @@ class Text:
 class Run:
     """One system."""
 
-    images: str = ""  # a folder of photos; without one, the text-only baseline is trained
+    images: str = ""  # a folder of photos; with --data and without this, it is text-only
     init_from: str = ""  # a finished run whose weights and vocabulary this one starts from
 
 
@@ -221,9 +223,10 @@ class Attention(nn.Module):
         return Memory(self.split_heads(keys, len(x)), self.split_heads(values, len(x)))
 
     def forward(self, x: Tensor, memory: Memory, mask: Tensor | None) -> Tensor:
-        """In beam search, a sentence's hypotheses become the "words" that read its one memory."""
+        """softmax(Q Kᵀ / √d + mask) V, for each head."""
+        # In beam search, a sentence's hypotheses share its memory, and count as its words here
         queries = self.split_heads(self.q(x), len(memory.keys))  # (batch, heads, words, head width)
-        scores = queries * self.head_width**-0.5 @ memory.keys.mT
+        scores = (queries * self.head_width**-0.5) @ memory.keys.mT
         if mask is not None:
             scores = scores + mask.to(scores.dtype)
         mixed = scores.softmax(-1) @ memory.values
@@ -231,7 +234,11 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    """Self-attention; in the decoder, attention to the source; then a feed-forward network."""
+    """What EncoderLayer and DecoderLayer share.
+
+    In the paper, each sublayer f gives norm(x + dropout(f(x))). `pre_norm`, an addition, makes
+    that x + dropout(f(norm(x))).
+    """
 
     def __init__(self, cfg: Config, in_decoder: bool) -> None:
         super().__init__()
@@ -272,19 +279,19 @@ class DecoderLayer(Layer):
         """All words at once or, given the `past` words' memory, one more. Returns that too."""
         own_norm, cross_norm, last_norm = self.norms
         h = self.input_of(x, own_norm)
-        seen = past.extended(self.own.remember(h)) if past else self.own.remember(h)
+        so_far = past.extended(self.own.remember(h)) if past else self.own.remember(h)
         mask = None if past else causal_mask(x.shape[1], x.device)
-        x = self.add_and_norm(x, self.own(h, seen, mask), own_norm)
+        x = self.add_and_norm(x, self.own(h, so_far, mask), own_norm)
         h = self.input_of(x, cross_norm)
         x = self.add_and_norm(x, self.cross(h, source, source_mask), cross_norm)
         h = self.input_of(x, last_norm)
-        return self.add_and_norm(x, self.feed_forward(h), last_norm), seen
+        return self.add_and_norm(x, self.feed_forward(h), last_norm), so_far
 
 
 # ------------------------------------------ 3. Eqs. 1-5 ------------------------------------------
 
 
-class Seen(NamedTuple):
+class PhotoGroup(NamedTuple):
     """Some of a batch's sentences, with their photos."""
 
     rows: Tensor  # (sentences,)
@@ -308,12 +315,12 @@ class Model(nn.Module):
         if patch_width:
             self.image_dropout = make_dropout(cfg, cfg.image_dropout)
             self.W = nn.Linear(patch_width, width, bias=False)  # eq. 2
-            self.query = nn.Linear(width, width)  # eq. 3
+            self.query = nn.Linear(width, width)  # eq. 3 has these four in the authors' code
             self.key = nn.Linear(width, width)
             self.value = nn.Linear(width, width)
             self.mix = nn.Linear(width, width)
             self.U = nn.Linear(width, width)  # eq. 4
-            self.V = nn.Linear(width, width)
+            self.V = nn.Linear(width, width)  # the paper uses the letter V in eq. 3 too
         initialise(self)
 
     def embed(self, tokens: Tensor, first_position: int = 0) -> Tensor:
@@ -330,7 +337,7 @@ class Model(nn.Module):
         return self.encoder_norm(x) if self.cfg.pre_norm else x  # (batch, words, width)
 
     def project_image(self, patches: Tensor) -> Tensor:
-        """Eq. 2: H_img = W · ViT(image)"""
+        """Eq. 2: H_img = W · ViT(image). The frozen ViT has run before, in `Inputs.patches`."""
         return self.W(self.image_dropout(patches))  # (batch, patches, width)
 
     def selective_attention(self, H_text: Tensor, H_img: Tensor) -> tuple[Tensor, Tensor]:
@@ -342,7 +349,8 @@ class Model(nn.Module):
         H_attn = self.mix(self.image_dropout(weights) @ V)  # (batch, words, width)
         return H_attn, weights
 
-    # The same numbers, from fewer products. If you edit these methods, your code runs instead.
+    # A faster twin computes the same numbers, as long as the source of `attend` and of the three
+    # methods named is unchanged. Edit any of them, and it is your code that runs.
     @twins.faster(twins.attend, "__init__", "project_image", "selective_attention")
     def attend(self, H_text: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
         H_img = self.project_image(patches)
@@ -357,11 +365,11 @@ class Model(nn.Module):
         gate = self.gate(H_text, H_attn)
         return (1 - gate) * H_text + gate * H_attn
 
-    def encode(self, source: Tensor, with_photos: Sequence[Seen] = ()) -> Tensor:
+    def encode(self, source: Tensor, with_photos: Sequence[PhotoGroup] = ()) -> Tensor:
         """Eqs. 1 to 5. A sentence without a photo has λ = 0, so its H is H_text."""
         H_text = self.encode_text(source)
         H = H_text.clone()
-        for rows, patches in with_photos:
+        for rows, patches in with_photos:  # groups are only for speed: think of one, with all rows
             H_attn, _ = self.attend(H_text[rows], patches)
             H[rows] = self.gated_fusion(H_text[rows], H_attn).to(H.dtype)
         return H
@@ -378,12 +386,14 @@ class Model(nn.Module):
         x = self.embed(words, first_position=past[0].keys.shape[2] if past else 0)
         memories = []
         for layer, layer_source, layer_past in itertools.zip_longest(self.decoder, source, past):
-            x, seen = layer(x, layer_source, source_mask, layer_past)
-            memories.append(seen)
+            x, so_far = layer(x, layer_source, source_mask, layer_past)
+            memories.append(so_far)
         hidden = self.decoder_norm(x) if self.cfg.pre_norm else x  # (batch, words, width)
         return hidden, memories
 
-    def forward(self, source: Tensor, target: Tensor, with_photos: Sequence[Seen] = ()) -> Tensor:
+    def forward(
+        self, source: Tensor, target: Tensor, with_photos: Sequence[PhotoGroup] = ()
+    ) -> Tensor:
         H = self.encode(source, with_photos)
         words_before = F.pad(target[:, :-1], (1, 0), value=START)
         hidden, _ = self.decode(words_before, self.source_memory(H), padding_mask(source))
@@ -393,7 +403,7 @@ class Model(nn.Module):
 def initialise(model: Model) -> None:
     """As fairseq does."""
     nn.init.normal_(model.embedding.weight, std=model.cfg.width**-0.5)
-    variances = {"q": 0.5, "kv": 0.75}  # as if q, k and v were one matrix
+    variances = {"q": 0.5, "kv": 0.75}  # so that q, k and v each get 1 / (2 · width)
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear):
             variance = variances.get(name.split(".")[-1], 1)
@@ -403,7 +413,7 @@ def initialise(model: Model) -> None:
 # ------------------------------------------ 4. Training ------------------------------------------
 
 
-# The same loss and gradient, a few words at a time. If you edit this, your code runs instead.
+# A faster twin computes the same loss, as long as this source is unchanged. Edit it, and it runs.
 @twins.faster(twins.output_loss)
 def output_loss(hidden: Tensor, embedding: Tensor, target: Tensor, smoothing: float) -> Tensor:
     """The label-smoothed cross-entropy of a word."""
@@ -414,7 +424,7 @@ def output_loss(hidden: Tensor, embedding: Tensor, target: Tensor, smoothing: fl
 
 
 def training_loss(
-    model: Model, source: Tensor, target: Tensor, with_photos: Sequence[Seen] = ()
+    model: Model, source: Tensor, target: Tensor, with_photos: Sequence[PhotoGroup] = ()
 ) -> Tensor:
     """Any term that you add here is trained on."""
     hidden = model(source, target, with_photos)
@@ -425,7 +435,7 @@ def training_loss(
 
 
 def backward(
-    model: Model, source: Tensor, target: Tensor, with_photos: Sequence[Seen] = ()
+    model: Model, source: Tensor, target: Tensor, with_photos: Sequence[PhotoGroup] = ()
 ) -> Tensor:
     """Leave the loss's gradient in the model, and return the loss."""
     model.zero_grad(set_to_none=False)
@@ -503,7 +513,9 @@ def fit(model: Model, training: "Corpus", validation: "Corpus", folder: Path) ->
     run = checkpoints.Checkpoint(folder, cfg.seed, model, optimisers)  # resumes, if it can
     recent = run.extra.setdefault("recent", [])
     update = int(run.history[-1]["updates"]) if run.history else 0
-    text_only_backward = twins.replayed(functools.partial(backward, model))  # CUDA graphs
+    # On a CPU this is plain `backward`. A GPU records its kernels once for each shape of batch and
+    # replays them, so there a `print` in the model runs only while recording.
+    text_only_backward = twins.replayed(functools.partial(backward, model))
 
     for epoch, shuffler in run.epochs("translation", cfg.epochs):
         if should_stop(cfg, run.history):
@@ -546,7 +558,11 @@ def next_words(hidden: Tensor, embedding: Tensor, count: int) -> tuple[Tensor, T
 
 @torch.inference_mode()
 def beam_search(
-    model: Model, source: Tensor, with_photos: Sequence[Seen], beam: int, length_penalty: float
+    model: Model,
+    source: Tensor,
+    with_photos: Sequence[PhotoGroup],
+    beam: int,
+    length_penalty: float,
 ) -> list[list[int]]:
     """The best translation of each sentence.
 
@@ -573,7 +589,7 @@ def beam_search(
 
         # Each hypothesis could end here. Keep each sentence's best ending.
         ended = (scores + end_log_p.view(sentences, hypotheses)) / length**length_penalty
-        ended_score, ended_hypothesis = ended.max(1)
+        ended_score, ended_hypothesis = ended.max(1)  # (sentences,)
         better = ended_score > best_scores[searched]
         best_scores[searched[better]] = ended_score[better]
         best[searched[better], : length - 1] = tokens[better, ended_hypothesis[better], 1:]
@@ -581,9 +597,10 @@ def beam_search(
         # Or it goes on with one more word. Keep each sentence's `beam` best ways.
         continued = scores[..., None] + word_log_p.view(sentences, hypotheses, -1)
         scores, chosen = continued.flatten(1).topk(min(beam, continued[0].numel()))
-        chosen_words = words.view(sentences, -1).gather(1, chosen)
+        chosen_words = words.view(sentences, -1).gather(1, chosen)  # (sentences, beam)
         first_rows = hypotheses * torch.arange(sentences, device=device)[:, None]
-        parent_rows = first_rows + chosen // words.shape[1]  # among all sentences' hypotheses
+        parents = chosen // words.shape[1]  # the hypothesis that each chosen word continues
+        parent_rows = first_rows + parents  # the same, counted over the whole batch
         tokens = torch.cat([tokens.flatten(0, 1)[parent_rows], chosen_words[..., None]], 2)
 
         # log p can only fall, so a hypothesis scores at most its log p at the greatest length.
@@ -660,14 +677,14 @@ class Corpus:
         target = pad([self.target[line] for line in lines])
         return source, target
 
-    def photos(self, lines: Sequence[int], dtype: torch.dtype = torch.float32) -> list[Seen]:
+    def photos(self, lines: Sequence[int], dtype: torch.dtype = torch.float32) -> list[PhotoGroup]:
         """In groups: on a CPU, a few photos at a time stay in the processor's cache."""
         photo_rows = self.photo_row[list(lines)]
         with_a_photo = np.flatnonzero(photo_rows >= 0).tolist()
         groups = []
-        for rows in files.batched(with_a_photo, 512 if devices.ON_GPU else 16):
+        for rows in files.batched(with_a_photo, GROUP_SIZE):
             patches = self.patches[photo_rows[list(rows)]].to(dtype)
-            groups.append(Seen(devices.to_device(torch.tensor(rows)), patches))
+            groups.append(PhotoGroup(devices.to_device(torch.tensor(rows)), patches))
         return groups
 
 
@@ -687,7 +704,7 @@ def both_ways(corpus: Corpus) -> Corpus:
 
 
 def second_pass_loss(
-    model: Model, first: Tensor, source: Tensor, target: Tensor, with_photos: Sequence[Seen]
+    model: Model, first: Tensor, source: Tensor, target: Tensor, with_photos: Sequence[PhotoGroup]
 ) -> Tensor:
     """R-Drop (Liang et al. 2021): a pass with other dropout, which must agree with the first."""
     second = model(source, target, with_photos)
@@ -711,9 +728,9 @@ def orthogonalise(x: Tensor) -> Tensor:
     if x.shape[1] > x.shape[2]:
         return orthogonalise(x.mT).mT
     x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(devices.fast_dtype())
-    for _ in range(5):
+    for _ in range(5):  # x ← 3.4445 x + (-4.775 G + 2.0315 G²) x, with G = x xᵀ
         gram = x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)  # β G + α G G
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x.float()
 
@@ -736,9 +753,10 @@ class Muon(torch.optim.Optimizer):
             matrices = group["params"]
             gradient = torch.stack([matrix.grad for matrix in matrices])
             momentum = self.state[matrices[0]].setdefault("momentum", torch.zeros_like(gradient))
-            momentum.lerp_(gradient, 0.05)
+            momentum.lerp_(gradient, 0.05)  # m ← 0.95 m + 0.05 g
             size = 0.2 * max(gradient.shape[1:]) ** 0.5  # an Adam update's: one rate serves both
-            updates = size * orthogonalise(gradient.lerp(momentum, 0.95))
+            look_ahead = gradient.lerp(momentum, 0.95)  # Nesterov's 0.95 m + 0.05 g
+            updates = size * orthogonalise(look_ahead)
             for matrix, update in zip(matrices, updates):
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.add_(update, alpha=-group["lr"])
@@ -869,11 +887,11 @@ class Translator:
     def looks(self, corpus: Corpus) -> Iterator[Look]:
         """For a corpus in which every sentence has a photo."""
         self.model.eval()
-        for lines in files.batched(range(len(corpus.source)), 16):
+        for lines in files.batched(range(len(corpus.source)), GROUP_SIZE):
             source, _ = corpus.tensors(lines)
-            (seen,) = corpus.photos(lines)
+            (group,) = corpus.photos(lines)
             H_text = self.model.encode_text(source)
-            H_attn, weights = self.model.attend(H_text, seen.patches)
+            H_attn, weights = self.model.attend(H_text, group.patches)
             gates = self.model.gate(H_text, H_attn).mean(2).cpu().numpy()
             for line, gate, attention in zip(lines, gates, weights.cpu().numpy()):
                 ids = corpus.source[line]
@@ -1059,7 +1077,7 @@ def train_system(
             subwords = learn_subwords(masked(cfg, text.source) + text.target, cfg.merges)
         inputs = Inputs(cfg, subwords, frozen)
         for split in splits.values():
-            inputs.ids(split.source)  # a sentence that is too long is refused before training
+            inputs.ids(split.source + split.target)  # what is too long is refused before training
         training = inputs.corpus(text.source, text.target, own_photos)
         validation = inputs.corpus(splits["val"].source, splits["val"].target, found.get("val", ()))
 
@@ -1111,7 +1129,7 @@ class Experiment(Text, Systems, Paper, Additions, settings.Settings):
         return Config(**{name: value for name, value in vars(self).items() if name not in own})
 
     def folders(self) -> dict[str, str]:
-        folders = {}
+        folders: dict[str, str] = {}
         for item in self.images:
             name, _, folder = item.partition("=")
             if not (re.fullmatch(r"[\w-]+", name) and folder) or name in ("text", *folders):
@@ -1184,8 +1202,7 @@ def translate(
 
 
 def main() -> None:
-    commands = {"train": train, "test": test, "translate": translate, "experiment": experiment}
-    cli.run(__doc__, commands)
+    cli.run(__doc__, train, test, translate, experiment)
 
 
 if __name__ == "__main__":

@@ -104,14 +104,14 @@ class Additions:
     map_channels: int = 0  # narrow the shape map to this many channels
     shape_noise: float = 0.0  # added to the shape in training, so that G relies on the meaning
     w_pixel: float = 0.0  # the weight of MUNIT's pixel L1
-    judge_swaps: bool = False  # eq. 4 also covers the swap G(V1, S2)
+    judge_swaps: bool = False  # D also sees the swap G(V1, S2)
     judge_meaning: bool = False  # stage 2's discriminator is conditioned on the recipe
     average_generated: bool = False  # eq. 4 averages its generated terms, where the paper adds
     augment: bool = False  # shift and mirror the training photos
-    backbone: str = ""  # a frozen ResNet, with which stage 2 repaints only the food
-    w_perceptual: float = 0.0  # the weight of L1 on the backbone's features of G(V1, S1)
-    w_texture: float = 0.0  # the weight of L1 on their means over the food of G(V1, S2)
-    least_steps: int = 0  # in an epoch of stage 2: a small collection is gone through again
+    backbone: str = ""  # a frozen ResNet. With one, stage 2 repaints only the food
+    w_perceptual: float = 0.0  # with a backbone: the weight of L1 on its features of G(V1, S1)
+    w_texture: float = 0.0  # with a backbone: the weight of L1 on their means over the food
+    least_steps: int = 0  # in an epoch of stage 2, unless --limit is given
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Run:
     score: Literal["test", "val"] = "test"  # the split to report; use val while tuning
     fid_model: str = evaluate.INCEPTION  # the extractor for FID; "" skips FID
     judge: str = "auto"  # names the dishes in swaps; auto is a SigLIP not trained with, "" skips
-    reading: Literal[1, 2] = 2  # 1 splits by id and finds words as runs of format 1 did
+    reading: Literal[1, 2] = 2  # leave at 2; 1 is how runs of release 0.2 split and read recipes
 
 
 @dataclass(frozen=True)
@@ -303,7 +303,7 @@ def last_state(lstm: nn.LSTM, sequences: Sequence[Tensor]) -> Tensor:
 
 def look_up(embedding: nn.Embedding, sequences: Sequence[np.ndarray]) -> Sequence[Tensor]:
     """Each sequence of ids as vectors, (its length, word width)."""
-    vectors = embedding(devices.joined(sequences))
+    vectors = embedding(devices.joined(sequences))  # all of them end to end, as one tensor
     return vectors.split([len(ids) for ids in sequences])
 
 
@@ -486,8 +486,9 @@ class Stage(nn.Module):
             self.generator = VectorGenerator(cfg, 2 * cfg.width if has_shape else cfg.width)
             self.discriminator = Discriminator(cfg, scales=1, condition_width=classes)
 
-    def forward(self, meaning: Tensor, shape_photos: Tensor) -> Tensor:
-        return self.generator(meaning, self.shape_encoder(shape_photos))
+    def shape_of(self, shape_photos: Tensor) -> list[Tensor]:
+        """What G takes beside the meaning."""
+        return [self.shape_encoder(shape_photos)]
 
 
 class Sizes(NamedTuple):
@@ -504,6 +505,8 @@ class Logits(NamedTuple):
 
 
 class Model(nn.Module):
+    """Every network of both stages."""
+
     def __init__(self, cfg: Config, labels: "Labels", sizes: Sizes) -> None:
         super().__init__()
         self.cfg = cfg
@@ -532,13 +535,19 @@ class Model(nn.Module):
         remembered = min(sizes.training_pairs, 8192) if cfg.hubs else 0
         self.known = nn.Buffer(torch.zeros(2, remembered, width))  # training V and R, for hubs
 
+        # FC starts as the identity and C at the base rates, to spare a pretrained encoder
         nn.init.eye_(self.shared.weight)
         nn.init.zeros_(self.classifier.weight)
         odds_against = max(2, len(labels.ingredients) / 10)  # most ingredients are absent
         nn.init.constant_(self.classifier.bias, -math.log(odds_against))
 
+    def stage(self, number: int) -> "Stage | FoodStage":
+        networks = self.stages[number - 1]
+        assert isinstance(networks, Stage | FoodStage)
+        return networks
+
     def embed(self, features: Tensor) -> Tensor:
-        """FC, the same for both sides: V = FC(E_V^m(i)) and R = FC(E_R(t)), at a fixed length."""
+        """V = FC(E_V^m(i)) and R = FC(E_R(t)), by one FC. The fixed length is our choice."""
         return F.normalize(self.shared(features).float()) * self.cfg.width**0.5  # (batch, width)
 
     def classify(self, embedding: Tensor) -> Logits:
@@ -560,14 +569,16 @@ class Targets(NamedTuple):
 
 def class_loss(logits: Logits, targets: Targets) -> Tensor:
     """Eq. 1 for one side, L_title + L_ingr: an embedding must tell its class and ingredients."""
-    title = F.cross_entropy(logits.titles, targets.title_class, ignore_index=0, reduction="sum")
+    title_sum = F.cross_entropy(logits.titles, targets.title_class, ignore_index=0, reduction="sum")
     with_a_class = (targets.title_class != 0).sum()  # the background has weight 0
-    ingredients = F.binary_cross_entropy_with_logits(
+    L_title = title_sum / with_a_class.clamp_min(1)
+
+    ingredient_sum = F.binary_cross_entropy_with_logits(
         logits.ingredients, targets.ingredients, reduction="sum"
     )
-    present = targets.ingredients.sum()
-    pairs = len(targets.ingredients)
-    return title / with_a_class.clamp_min(1) + ingredients / present.clamp_min(pairs)
+    present = targets.ingredients.sum().clamp_min(len(targets.ingredients))  # one a pair at least
+    L_ingr = ingredient_sum / present  # our choice: a mean over all labels would be next to 0
+    return L_title + L_ingr
 
 
 def alignment_loss(critic: nn.Module, photo_features: Tensor, recipe_features: Tensor) -> Tensor:
@@ -641,9 +652,18 @@ def vector_loss(shape_logits: Logits) -> Tensor:
     return (prediction - 1 / prediction.shape[1]).square().mean()
 
 
-def reconstruction_loss(found: Tensor, given: Tensor) -> Tensor:
-    """Either half of eq. 6: encoding a swap must give back the shape, or meaning, it was given."""
-    return F.l1_loss(found, given.detach())
+def reconstruction_loss(
+    S_found: Tensor, S_other: Tensor, meaning_found: Tensor, meaning: Tensor
+) -> Tensor:
+    """Eq. 6: |E_V^s(i1) - E_V^s(G(V2, S1))| + |E_V^m(i1) - E_V^m(G(V1, S2))|
+
+    As in eq. 5, over a batch G(V2, S1) and G(V1, S2) are the same images. The targets are held
+    constant, or the encoders could meet the loss by moving them.
+    """
+    has_shape = S_other.numel() > 0
+    shape_loss = F.l1_loss(S_found, S_other.detach()) if has_shape else 0
+    meaning_loss = F.l1_loss(meaning_found, meaning.detach())
+    return shape_loss + meaning_loss
 
 
 class Term(NamedTuple):
@@ -696,12 +716,12 @@ def all_losses(model: Model, batch: Batch, stage: int) -> Losses:
     if stage == 1:
         add_retrieval_losses(losses, model, meanings, batch.targets)
     if model.cfg.generates:
-        networks = model.stages[stage - 1]
+        networks = model.stage(stage)
         count = len(batch.pixels)
         inputs = (meanings.first(count), batch.targets.first(count), batch.pixels)
         if isinstance(networks, Stage):
             add_generation_losses(losses, model, networks, *inputs)
-        elif isinstance(networks, FoodStage):
+        else:
             add_food_losses(losses, model, networks, *inputs)  # section 6
     return losses
 
@@ -730,30 +750,38 @@ def add_retrieval_losses(
 
 
 def add_generation_losses(
-    losses: Losses, model: Model, stage: Stage, meanings: Meanings, targets: Targets, real: Tensor
+    losses: Losses,
+    model: Model,
+    networks: Stage,
+    meanings: Meanings,
+    targets: Targets,
+    real: Tensor,
 ) -> None:
     """Eqs. 4 to 6. Each pair is photo 1, and its neighbour in the batch is photo 2."""
     cfg = model.cfg
     photo_features, _, V, R = meanings
 
-    S = stage.shape_encoder(real)
+    S = networks.shape_encoder(real)
     S_other = S.roll(1, 0)
-    from_recipe = stage.generator(R, noisy(S, cfg))  # G(R, S)
-    redrawn = stage.generator(V, noisy(S, cfg))  # G(V1, S1)
-    swapped = stage.generator(V, noisy(S_other, cfg))  # G(V1, S2): this dish on another plate
+    # `noisy` is an addition. In the paper, S goes in as it is.
+    from_recipe = networks.generator(R, noisy(S, cfg))  # G(R, S)
+    redrawn = networks.generator(V, noisy(S, cfg))  # G(V1, S1)
+    swapped = networks.generator(V, noisy(S_other, cfg))  # G(V1, S2): this dish on another plate
     real = pixels.resize(real, cfg.size)
 
     if cfg.w_generation:  # eq. 4
-        if stage.kind == "map":
+        if networks.kind == "map":
             gan: Gan = lsgan
-            condition = F.normalize(R.detach())  # read only with --judge-meaning
+            condition = F.normalize(R.detach())  # an addition; the paper's D ignores it
         else:
             gan = cgan
             condition = F.one_hot(targets.title_class, model.classes).float()
-        judged = [from_recipe, redrawn, swapped] if cfg.judge_swaps else [from_recipe, redrawn]
-        real_scores = stage.discriminator(real, condition)
-        scores = [stage.discriminator(images, condition) for images in judged]
-        share = 1 / len(judged) if cfg.average_generated else 1
+        generated = [from_recipe, redrawn]
+        if cfg.judge_swaps:  # an addition
+            generated.append(swapped)
+        real_scores = networks.discriminator(real, condition)
+        scores = [networks.discriminator(images, condition) for images in generated]
+        share = 1 / len(generated) if cfg.average_generated else 1  # 1 in the paper
         losses.terms["generation"] = Term(cfg.w_generation, generation_loss(gan, scores, share))
         losses.adversaries["discriminator"] = discriminator_loss(gan, real_scores, scores, share)
 
@@ -766,14 +794,13 @@ def add_generation_losses(
         redrawn_logits = model.classify(model.embed(encode_generated(encoder, redrawn)))
         swapped_logits = model.classify(model.embed(swapped_features))
         loss = disentangle_loss(redrawn_logits, swapped_logits, targets)
-        if stage.kind == "vector":
+        if networks.kind == "vector":
             loss = loss + vector_loss(model.classify(model.embed(S)))
         losses.terms["disentangle"] = Term(cfg.w_disentangle, loss)
 
     if cfg.w_reconstruction:  # eq. 6
-        loss = reconstruction_loss(swapped_features, photo_features)
-        if stage.kind != "none":
-            loss = loss + reconstruction_loss(stage.shape_encoder(swapped), S_other)
+        S_found = networks.shape_encoder(swapped)
+        loss = reconstruction_loss(S_found, S_other, swapped_features, photo_features)
         losses.terms["reconstruction"] = Term(cfg.w_reconstruction, loss)
 
     # Additions
@@ -822,34 +849,35 @@ def training_step(
     return {name: value.detach() for name, value in values.items()}
 
 
+def trainable(*networks: nn.Module) -> list[nn.Parameter]:
+    weights = nn.ModuleList(networks).parameters()
+    return [weight for weight in weights if weight.requires_grad]
+
+
 def make_optimisers(model: Model, stage: int) -> Optimisers:
-    """Any network that you add to the Model, or to a Stage, is a learner."""
+    """Any network that you add to the Model, or to a Stage, is a learner unless listed here."""
     cfg = model.cfg
-    meaning = []
-    others = []
+    meaning = []  # the learners that have a learning rate of their own
     adversaries = []
-    for name, weight in model.named_parameters():
-        network, *rest = name.split(".")
-        trained_in = 1
-        if network == "stages":
-            trained_in = int(rest[0]) + 1
-            network = rest[1]
-        if not weight.requires_grad or (trained_in != stage and network != "stand_in"):
-            continue
-        if network in ("photo_encoder", "recipe_encoder", "shared"):
-            meaning.append(weight)
-        elif network in ("critic", "stand_in", "discriminator"):
-            adversaries.append((network == "discriminator", weight))
-        else:
-            others.append(weight)
-    discriminator_last = [weight for _, weight in sorted(adversaries, key=lambda pair: pair[0])]
+    in_this_stage = []
+    if stage == 1:
+        meaning += trainable(model.photo_encoder, model.recipe_encoder, model.shared)
+        adversaries += trainable(model.critic)
+        in_this_stage += trainable(*(x for x in model.children() if x is not model.stages))
+    if cfg.needs_stand_in:  # an addition
+        adversaries += trainable(model.stand_in)
+    if cfg.generates:
+        adversaries += trainable(model.stage(stage).discriminator)
+        in_this_stage += trainable(model.stage(stage))
+    listed_above = {*meaning, *adversaries}
+    others = [weight for weight in in_this_stage if weight not in listed_above]
 
     def adam(*groups: tuple[Sequence[nn.Parameter], float]) -> torch.optim.Adam:
         listed = [{"params": weights, "lr": lr, "full_lr": lr} for weights, lr in groups]
         return torch.optim.Adam(listed, betas=(0.5, cfg.beta2), fused=True)
 
     return Optimisers(
-        adversaries=adam((discriminator_last, cfg.gan_lr)),
+        adversaries=adam((adversaries, cfg.gan_lr)),
         learners=adam((meaning, cfg.lr), (others, cfg.gan_lr)),
     )
 
@@ -884,42 +912,42 @@ def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> l
     if has_stage_2:
         second = make_optimisers(model, stage=2)
         named |= {"adversaries 2": second.adversaries, "learners 2": second.learners}
-    run = checkpoints.Checkpoint(folder, cfg.seed, model, named)  # resumes, if it can
+    checkpoint = checkpoints.Checkpoint(folder, cfg.seed, model, named)  # resumes, if it can
 
-    for epoch, shuffler in run.epochs("stage 1", cfg.epochs):
+    for epoch, shuffler in checkpoint.epochs("stage 1", cfg.epochs):
         set_learning_rates(first, is_late=epoch >= cfg.slow_after * cfg.epochs)
         batches = training.shuffled(cfg.batch, shuffler)
         row = train_epoch(model, training, batches, 1, first)
-        renew_batch_statistics(model, training, batches[:6])
+        renew_batch_statistics(model, training, batches)
         to_recipe, to_photo, _ = evaluate.retrieval_scores(*validation.embed(model).cpu())
         row["val R@1"] = (to_recipe["R@1"] + to_photo["R@1"]) / 2
-        if all(row["val R@1"] >= past["val R@1"] for past in run.history):
-            run.extra["best"] = checkpoints.snapshot(model)
-        if epoch == cfg.epochs - 1:
-            model.load_state_dict(run.extra.pop("best"))
+        if all(row["val R@1"] >= past["val R@1"] for past in checkpoint.history):
+            checkpoint.extra["best"] = checkpoints.snapshot(model)
+        if epoch == cfg.epochs - 1:  # the best weights go into the stage's last checkpoint
+            model.load_state_dict(checkpoint.extra.pop("best"))
             remember_for_hubs(model, training)
         save_sample(model, validation, 1, epoch, folder)
-        run.log("stage 1", epoch, row)
+        checkpoint.log("stage 1", epoch, row)
     note(render({"Validation": retrieval(model, *validation.embed(model))}))
 
     if has_stage_2:
         prepare_food_stage(model, training)  # section 6
-        for epoch, shuffler in run.epochs("stage 2", cfg.map_epochs):
+        for epoch, shuffler in checkpoint.epochs("stage 2", cfg.map_epochs):
             set_learning_rates(second, is_late=epoch >= cfg.slow_after * cfg.map_epochs)
             batches = training.shuffled(cfg.drawn, shuffler)
             while len(batches) < cfg.least_steps and not cfg.limit:
                 batches += training.shuffled(cfg.drawn, shuffler)
             row = train_epoch(model, training, batches, 2, second)
             save_sample(model, validation, 2, epoch, folder)
-            run.log("stage 2", epoch, row)
-    return run.history
+            checkpoint.log("stage 2", epoch, row)
+    return checkpoint.history
 
 
 @torch.no_grad()
 def renew_batch_statistics(model: Model, training: "Pairs", batches: Sequence[Tensor]) -> None:
     """A trained photo encoder's batch statistics lag behind its weights, which can halve recall."""
     if not model.cfg.photo_encoder:
-        for rows in batches:
+        for rows in batches[:6]:  # at a momentum of 0.5, this leaves 2% of the old ones
             model.photo_encoder(training.batch(rows).photos)
     devices.share_buffers(model)
 
@@ -931,8 +959,10 @@ def save_sample(model: Model, validation: "Pairs", stage: int, epoch: int, folde
         return
     shapes = pixels.read(validation.paths[:3], model.cfg.photo_size)
     images = pixels.to_images(pixels.resize(shapes, model.cfg.size))
+    networks = model.eval().stage(stage)
+    shape = networks.shape_of(shapes)
     for R in embed_recipes(model, validation.texts[-3:]):
-        images += pixels.to_images(model.stages[stage - 1](R.expand(len(shapes), -1), shapes))
+        images += pixels.to_images(networks.generator(R.expand(len(shapes), -1), *shape))
     figures.add_sample(figures.side_by_side(images, len(shapes)), stage, epoch, folder)
 
 
@@ -1064,8 +1094,10 @@ class Pairs:
         present = np.zeros((len(rows), len(self.inputs.labels.ingredients) + 1), np.float32)
         for marks, row in zip(present, rows.tolist()):
             marks[self.ingredient_ids[row]] = 1
-        without_unknown = present[:, 1:]
-        return Targets(devices.to_device(self.title_class[rows]), devices.joined([without_unknown]))
+        without_unknown = torch.from_numpy(present[:, 1:].copy())
+        return Targets(
+            devices.to_device(self.title_class[rows]), devices.to_device(without_unknown)
+        )
 
     def batch(self, rows: Tensor) -> Batch:
         cfg = self.inputs.cfg
@@ -1102,7 +1134,7 @@ def embed_recipes(model: Model, texts: "Sequence[Sequences | FrozenText]") -> Te
 
 
 # ----------------------------------- 6. What quick and demo add -----------------------------------
-# Nothing here is in the paper, and `--preset paper` uses none of it.
+# Nothing here is in the paper, and with `--preset paper` none of it has any effect.
 
 # Small networks and gentler losses, for a CPU
 
@@ -1148,7 +1180,11 @@ BAG_LENGTHS = {"title": 0.0, "ingredients": 1.5, "steps": 4.5}  # the encoder kn
 
 
 class Corrected(nn.Module):
-    """Centred frozen features, plus a linear correction that starts at zero."""
+    """Centred frozen features, plus a linear correction that starts at zero.
+
+    A CLIP-like model's photo and text features share a space already, so a good start is their
+    plain sum, scaled to entries of about 1, and padded or cut to our width.
+    """
 
     def __init__(self, cfg: Config, parts: int, feature_width: int) -> None:
         super().__init__()
@@ -1217,7 +1253,7 @@ class FrozenRecipe(nn.Module):
         """(batch, fields, width)"""
         fields = list(itertools.chain.from_iterable(recipe.words for recipe in recipes))
         lengths = np.array([len(ids) for ids in fields])
-        starts = devices.joined([lengths.cumsum() - lengths])
+        starts = devices.to_device(torch.from_numpy(lengths.cumsum() - lengths))
         weights = devices.joined([recipe.weights for recipe in recipes])
         weights = F.dropout(weights, self.cfg.dropout, self.training)
         return self.bag(devices.joined(fields), starts, weights).view(len(recipes), len(FIELDS), -1)
@@ -1252,9 +1288,7 @@ def stand_in(cfg: Config) -> nn.Module:
 
 
 def remember_for_hubs(model: Model, training: Pairs) -> None:
-    """A run that starts from a larger one keeps that one's pairs."""
-    count = model.known.shape[1]
-    if 0 < count <= len(training.texts):
+    if count := model.known.shape[1]:
         first_photos = training.photos[training.first_photos[:count].numpy()]
         model.known[0] = embed_photos(model, first_photos)
         model.known[1] = embed_recipes(model, training.texts[:count])
@@ -1264,7 +1298,8 @@ def mark_down_hubs(x: Tensor, others: Tensor, weight: float, of_photos: bool) ->
     """Add four columns to unit vectors, so that 3 cos(V, R) becomes cos(V, R) - hub(V) - hub(R).
 
     hub is the mean cosine to the 16 nearest training vectors of the other side, times `weight`
-    (Chowdhury et al. 2024).
+    (Chowdhury et al. 2024). With h = hub(V) and k = hub(R), the vectors become
+    [V, -h, √(1 - h²), 1, 0] / √3 and [R, 1, 0, -k, √(1 - k²)] / √3.
     """
     others = F.normalize(others)
     neighbours = min(16, len(others))
@@ -1323,14 +1358,6 @@ def food_texture(features: Sequence[Tensor], food: Tensor) -> Tensor:
     return torch.cat(means, 1)
 
 
-class Setting(NamedTuple):
-    """The shape as `FoodGenerator` takes it."""
-
-    S: Tensor  # the shape map
-    photo: Tensor  # (batch, 3, size, size)
-    food: Tensor  # (batch, 1, size, size): 1 on the food, 0 on the plate and the table
-
-
 class FoodGenerator(nn.Module):
     """Like MapGenerator, but it starts coarser, and has AdaIN and noise at every size."""
 
@@ -1355,8 +1382,8 @@ class FoodGenerator(nn.Module):
             return torch.randn_like(x[:, :1])
         return torch.randn(x.shape[2:], generator=torch.Generator().manual_seed(0)).to(x)
 
-    def forward(self, meaning: Tensor, setting: Setting) -> Tensor:
-        S, photo, food = setting
+    def forward(self, meaning: Tensor, S: Tensor, photo: Tensor, food: Tensor) -> Tensor:
+        """food: (batch, 1, size, size), 1 on the photo's food and 0 on its plate and table."""
         style = self.mlp(meaning)
         surroundings = torch.cat([food, (1 - food) * photo], 1)
         x = torch.cat([F.avg_pool2d(S, 2), F.avg_pool2d(surroundings, 8)], 1)
@@ -1419,10 +1446,10 @@ class FoodStage(nn.Module):
         foodness = F.avg_pool2d(foodness, 3, 1, 1, count_include_pad=False)
         return (0.5 + 4 * F.interpolate(foodness, self.size, mode="bilinear")).clamp(0, 1)
 
-    def forward(self, meaning: Tensor, shape_photos: Tensor) -> Tensor:
+    def shape_of(self, shape_photos: Tensor) -> list[Tensor]:
         photo = pixels.resize(shape_photos, self.size)
         food = self.find_food(self.backbone(photo))
-        return self.generator(meaning, Setting(self.shape_encoder(shape_photos), photo, food))
+        return [self.shape_encoder(shape_photos), photo, food]
 
 
 def foodness_of(patches: Tensor) -> Tensor:
@@ -1480,10 +1507,15 @@ def prepare_food_stage(model: Model, training: Pairs) -> None:
     stage.is_prepared.fill_(True)
 
 
+def own_then_other(x: Tensor) -> Tensor:
+    """Each pair's own, followed by each pair's neighbour's."""
+    return torch.cat([x, x.roll(1, 0)])
+
+
 def add_food_losses(
     losses: Losses,
     model: Model,
-    stage: FoodStage,
+    networks: FoodStage,
     meanings: Meanings,
     targets: Targets,
     real: Tensor,
@@ -1493,31 +1525,32 @@ def add_food_losses(
     photo_features, _, V, R = meanings
     count = len(real)
 
-    S = stage.shape_encoder(real)
+    S = networks.shape_encoder(real)
     real = pixels.resize(real, cfg.size)
-    real_maps = stage.backbone(real)
-    own = Setting(noisy(S, cfg), real, stage.find_food(real_maps))
-    other = Setting(*(part.roll(1, 0) for part in own))
+    real_maps = networks.backbone(real)
+    food = networks.find_food(real_maps)
     meaning = torch.where(torch.rand_like(V[:, :1]) < 0.5, R, V)  # two images a pair, not three
-    both = Setting(*map(torch.cat, zip(own, other)))
-    images = stage.generator(meaning.repeat(2, 1), both)
-    maps = stage.backbone(images)
+    shapes = noisy(own_then_other(S), cfg)
+    images = networks.generator(
+        meaning.repeat(2, 1), shapes, own_then_other(real), own_then_other(food)
+    )
+    maps = networks.backbone(images)
     redrawn, swapped = images.split(count)  # G(V1 or R, S1) and G(V1 or R, S2)
-    textures = food_texture(maps, both.food)
-    redrawn_features, swapped_features = stage.to_meaning(textures).split(count)  # for E_V^m
+    textures = food_texture(maps, own_then_other(food))
+    redrawn_features, swapped_features = networks.to_meaning(textures).split(count)  # for E_V^m
 
-    if cfg.w_generation:  # eq. 4, as a mean over the heads
+    if cfg.w_generation:  # eq. 4, as a mean over D's heads
         condition = F.normalize(meaning)
         with nn.utils.parametrize.cached():
-            real_scores = stage.discriminator(real_maps, condition)
-            mismatched_scores = stage.discriminator(real_maps, condition.roll(1, 0))
-            scores = stage.discriminator(maps, condition.repeat(2, 1))
+            real_scores = networks.discriminator(real_maps, condition)
+            # A real photo with another pair's meaning must fail too, so D learns what fits
+            mismatched_scores = networks.discriminator(real_maps, condition.roll(1, 0))
+            scores = networks.discriminator(maps, condition.repeat(2, 1))
         share = 1 / len(scores)
         losses.terms["generation"] = Term(cfg.w_generation, generation_loss(lsgan, scores, share))
-        per_head = [
-            discriminator_loss(lsgan, passing, failing, share=0.5)
-            for passing, *failing in zip(real_scores, scores, mismatched_scores)
-        ]
+        per_head = []
+        for passing, generated, mismatched in zip(real_scores, scores, mismatched_scores):
+            per_head.append(discriminator_loss(lsgan, passing, [generated, mismatched], share=0.5))
         losses.adversaries["discriminator"] = torch.stack(per_head).mean()
 
     if cfg.w_disentangle:  # eq. 5
@@ -1527,8 +1560,8 @@ def add_food_losses(
         losses.terms["disentangle"] = Term(cfg.w_disentangle, loss)
 
     if cfg.w_reconstruction:  # eq. 6
-        loss = reconstruction_loss(swapped_features, photo_features)
-        loss = loss + reconstruction_loss(stage.shape_encoder(swapped), S.roll(1, 0))
+        S_found = networks.shape_encoder(swapped)
+        loss = reconstruction_loss(S_found, S.roll(1, 0), swapped_features, photo_features)
         losses.terms["reconstruction"] = Term(cfg.w_reconstruction, loss)
 
     if cfg.w_pixel:
@@ -1537,7 +1570,7 @@ def add_food_losses(
         gaps = [F.l1_loss(x[:count], wanted) for x, wanted in zip(maps[:3], real_maps)]
         losses.terms["perceptual"] = Term(cfg.w_perceptual, torch.stack(gaps).mean())
     if cfg.w_texture:
-        loss = F.l1_loss(textures, food_texture(real_maps, own.food).repeat(2, 1))
+        loss = F.l1_loss(textures, food_texture(real_maps, food).repeat(2, 1))
         losses.terms["texture"] = Term(cfg.w_texture, loss)
 
 
@@ -1673,17 +1706,34 @@ class RDEGAN:
 
     # Generation
 
-    @torch.no_grad()
-    def draw(self, meanings: Tensor, shapes: Sequence[Photo], stage: int = 0) -> list[Image.Image]:
-        """G(meaning, the photo's shape) for each pair, by default with the last stage."""
+    def networks(self, stage: int) -> Stage | FoodStage:
+        """Stage 0 means the last."""
         if not self.model.stages:
             raise InputError("this run was trained without generation")
-        networks = self.model.eval().stages[(stage or len(self.model.stages)) - 1]
+        return self.model.eval().stage(stage or len(self.model.stages))
+
+    @torch.no_grad()
+    def draw(self, meanings: Tensor, shapes: Sequence[Photo], stage: int = 0) -> list[Image.Image]:
+        """G(meaning, the photo's shape) for each pair."""
+        networks = self.networks(stage)
         images = []
         for part, shape_photos in zip(meanings.split(32), files.batched(shapes, 32)):
             with devices.autocast():
-                generated = networks(part, pixels.read(shape_photos, self.cfg.photo_size))
-            images += pixels.to_images(generated)
+                shape = networks.shape_of(pixels.read(shape_photos, self.cfg.photo_size))
+                images += pixels.to_images(networks.generator(part, *shape))
+        return images
+
+    @torch.no_grad()
+    def between_shapes(
+        self, meaning: Tensor, first: Photo, second: Photo, steps: int = 5
+    ) -> list[Image.Image]:
+        """One meaning, in shapes that go evenly from the first photo's to the second's."""
+        networks = self.networks(0)
+        ends = networks.shape_of(pixels.read([first, second], self.cfg.photo_size))
+        images = []
+        for share in np.linspace(0, 1, steps):
+            shape = [torch.lerp(part[:1], part[1:], share) for part in ends]
+            images += pixels.to_images(networks.generator(meaning, *shape))
         return images
 
     def generate(
@@ -1731,7 +1781,7 @@ class RDEGAN:
         swaps = {source: self.draw(vectors[rows], shapes) for source, vectors in meanings.items()}
         real = pixels.to_images(pixels.read(paths, self.cfg.size))
         judge = encoders.Encoder(judge_of(self.cfg))
-        table = evaluate.judge_swaps(judge, [recipes[row].title for row in rows], real, swaps)
+        table = evaluate.naming_scores(judge, [recipes[row].title for row in rows], real, swaps)
         return {"swaps": table, "judge": f"{judge.name}, on {len(rows)} swaps"}
 
     def save_figures(self, recipes: Sequence[data.Recipe], V: Tensor, R: Tensor, out: Path) -> None:
@@ -1810,7 +1860,6 @@ def load(run: Path | str) -> RDEGAN:
 
 def start_from(model: Model, parent: Model) -> None:
     """Take each of the parent's networks that fits. Any other starts anew."""
-    model.known = parent.known if parent.known.numel() > model.known.numel() > 0 else model.known
     networks = {name: part for name, part in model.named_children() if name != "stages"}
     networks |= {f"stages.{number}": stage for number, stage in model.stages.named_children()}
     for name, network in networks.items():
@@ -1886,7 +1935,7 @@ def train(cfg: Config | str | None = None, **changes: object) -> Row:
             "rdegan",
             config=asdict(cfg),
             labels=labels._asdict(),
-            sizes=sizes._replace(training_pairs=max(sizes.training_pairs, model.known.shape[1])),
+            sizes=sizes,
             folders=encoders.folders({name: getattr(cfg, name) for name in MODEL_NAMES}),
             fingerprints=fingerprints,
         )
@@ -1938,7 +1987,7 @@ def generate(
 
 
 def main() -> None:
-    cli.run(__doc__, {"train": train, "test": test, "search": search, "generate": generate})
+    cli.run(__doc__, train, test, search, generate)
 
 
 if __name__ == "__main__":

@@ -552,15 +552,16 @@ def test_the_food_stage_swaps_shapes_and_leaves_the_surroundings(tiny_quick, flo
     stage.generator.register_forward_hook(lambda _, inputs, output: calls.append((*inputs, output)))
     batch = pairs.batch(torch.arange(2))
     terms = rdegan.all_losses(model, batch, 2).terms
-    ((meaning, setting, images),) = calls
+    ((meaning, S, shape_photos, food, images),) = calls
     assert torch.equal(meaning[:2], meaning[2:])
-    assert torch.equal(setting.photo, torch.cat([batch.pixels, batch.pixels.flip(0)]))
-    outside = (setting.food == 0).expand_as(images)
+    assert torch.equal(S[2:], S[:2].flip(0))
+    assert torch.equal(shape_photos, torch.cat([batch.pixels, batch.pixels.flip(0)]))
+    outside = (food == 0).expand_as(images)
     assert 0.1 < outside.float().mean() < 0.9
-    assert torch.equal(images[outside], setting.photo[outside])
+    assert torch.equal(images[outside], shape_photos[outside])
 
     swapped = images[2:]
-    found = stage.to_meaning(rdegan.food_texture(stage.backbone(swapped), setting.food[2:]))
+    found = stage.to_meaning(rdegan.food_texture(stage.backbone(swapped), food[2:]))
     eq_6 = F.l1_loss(found, model.photo_encoder(batch.photos))
     eq_6 += F.l1_loss(stage.shape_encoder(swapped), stage.shape_encoder(batch.pixels.flip(0)))
     assert terms["reconstruction"].loss.item() == pytest.approx(eq_6.item(), rel=1e-4)
@@ -777,7 +778,7 @@ def test_eqs_2_to_5_equal_torchs_attention_and_are_shut_without_a_photo():
     projected = (model.query(H_text), model.key(H_img), model.value(H_img))
     H_attn = model.mix(F.scaled_dot_product_attention(*projected))
     gate = torch.sigmoid(model.U(H_text) + model.V(H_attn))
-    H = model.encode(SOURCE, [mnmt.Seen(torch.tensor([1]), patches)])
+    H = model.encode(SOURCE, [mnmt.PhotoGroup(torch.tensor([1]), patches)])
     assert torch.allclose(H[1:], torch.lerp(H_text, H_attn, gate), atol=1e-5)
     assert torch.equal(H[:1], without_photo)
 
@@ -1095,7 +1096,7 @@ def test_a_pipeline_with_a_safety_checker_in_half_precision(drawing, tiny_clip, 
     diffusers.StableDiffusionPipeline(**parts).save_pretrained(tmp_path / "strict")
     cfg = replace(drawing, model=tmp_path / "strict", half=True, solver="multistep")
     half = devices.fast_dtype() if ON_CPU else torch.float16
-    assert diffusion_images.load(cfg).networks.unet.dtype == half
+    assert diffusion_images.load_networks(cfg).unet.dtype == half
     with refused(match="6 of 6"):
         diffusion_images.convert(cfg)
     assert not list(Path(cfg.out).glob("*/*.png"))
@@ -1143,7 +1144,7 @@ def test_no_training_step_reads_a_value_back_from_the_device(monkeypatch, float3
         losses.append(rdegan.training_step(model, batch, stage, optimisers)["generation"])
     translator = mnmt.Model(replace(SMALL, optimiser="muon"), 10, 6).to("meta")
     optimisers = mnmt.make_optimisers(translator)
-    seen = mnmt.Seen(torch.tensor([1]).to("meta"), torch.zeros(1, 7, 6).to("meta"))
+    seen = mnmt.PhotoGroup(torch.tensor([1]).to("meta"), torch.zeros(1, 7, 6).to("meta"))
     losses.append(mnmt.backward(translator, SOURCE.to("meta"), TARGET.to("meta"), [seen]))
     optimisers["muon"].step()
     assert all(loss.is_meta for loss in losses)

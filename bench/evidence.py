@@ -109,7 +109,7 @@ def untrained(
 def photos(
     data_: cli.DataFlag, images: Path, out: Path, only: tuple[str, ...] = (), seeds: int = 3
 ) -> Row:
-    """Translation of the photographed sentences alone: with and without photos, plain and masked."""
+    """The photographed sentences alone: with and without photos, plain and masked."""
     splits = data.read_parallel(data_, "en", "de")
     for split, found in data.find_photos(splits, images).items():
         text = splits[split]
@@ -128,7 +128,7 @@ def photos(
     def scores_of(name: str, seed: int) -> Row:
         run = out / f"{name}-{seed}"
         results = mnmt.train(base, **rows[name], data=out / "text", seed=seed, out=run)
-        row = results.get("on the sentences with photos", results["scores"])[-1]
+        row = (results.get("on the sentences with photos") or results["scores"])[-1]
         wanted = ("BLEU", "BLEU, shuffled", "right", "right, shuffled")
         return {score: row[score] for score in wanted if score in row}
 
@@ -136,5 +136,4 @@ def photos(
 
 
 if __name__ == "__main__":
-    commands = [dishes, recipes, untrained, photos]
-    cli.run(__doc__, {command.__name__: command for command in commands})
+    cli.run(__doc__, dishes, recipes, untrained, photos)

@@ -27,7 +27,7 @@ OPTIONS = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
 OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "can't start new thread")
 
 
-def run(doc: str | None, commands: Mapping[str, Command]) -> None:
+def run(doc: str | None, *commands: Command) -> None:
     """Run the command named on the command line, or else `train`."""
     gc.set_threshold(200_000)  # importing transformers otherwise spends a second on garbage
     atexit.register(gc.freeze)  # and so does leaving
@@ -38,7 +38,7 @@ def run(doc: str | None, commands: Mapping[str, Command]) -> None:
         if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:  # as the scripts set it to start
             signal.signal(signal.SIGINT, signal.default_int_handler)
         with process_group():
-            result = call(doc or "", commands, args)
+            result = call(doc or "", {command.__name__: command for command in commands}, args)
             if RANK == 0:
                 show(result, as_json="--json" in sys.argv)
     except BrokenPipeError:
@@ -94,7 +94,7 @@ def parse_settings(kind: type[Settings], args: list[str], about: str) -> Setting
         values = {field.name: getattr(preset, field.name) for field in dataclasses.fields(group)}
         groups.append((group.__name__.lower(), group, dataclasses.field(default=group(**values))))
     grouped = dataclasses.make_dataclass("Flags", groups)
-    parsed = tyro.cli(grouped, args=args, description=about, config=OPTIONS)
+    parsed: object = tyro.cli(grouped, args=args, description=about, config=OPTIONS)
     chosen: Row = {}
     for part in vars(parsed).values():
         chosen |= vars(part)

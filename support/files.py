@@ -69,10 +69,13 @@ def reading(path: Path | None, newline: str | None = None) -> Iterator[IO[str]]:
     name = path or "standard input"
     if path:
         refuse_if_not_text(path)
-    opener = gzip.open if path and path.suffix.lower() == ".gz" else open
-    source = path or os.dup(sys.stdin.fileno())
     try:
-        with opener(source, "rt", encoding="utf-8-sig", newline=newline) as file:
+        if path and path.suffix.lower() == ".gz":
+            file = gzip.open(path, "rt", encoding="utf-8-sig", newline=newline)  # noqa: SIM115
+        else:
+            source = path or os.dup(sys.stdin.fileno())
+            file = open(source, encoding="utf-8-sig", newline=newline)  # noqa: SIM115
+        with file:
             yield file
     except UnicodeDecodeError as error:
         raise InputError(f"{name}: is not UTF-8 text; save it as UTF-8 ({error})") from None

@@ -35,7 +35,7 @@ def terms(text: str) -> list[str]:
     """What a vocabulary counts: words or, in scripts without spaces, pairs of characters."""
     if not UNSPACED_RUN.search(text):
         return words(text)
-    found = []
+    found: list[str] = []
     for part in UNSPACED_RUN.split(text):
         if UNSPACED_RUN.fullmatch(part):
             characters = regex.findall(r"\X", part)
