@@ -109,8 +109,6 @@ class Additions:
     average_generated: bool = False  # eq. 4 averages its generated terms, where the paper adds
     augment: bool = False  # shift and mirror the training photos
     backbone: str = ""  # a frozen ResNet. With one, stage 2 repaints only the food
-    w_perceptual: float = 0.0  # with a backbone: the weight of L1 on its features of G(V1, S1)
-    w_texture: float = 0.0  # with a backbone: the weight of L1 on their means over the food
     least_steps: int = 0  # in an epoch of stage 2, unless --limit is given
 
 
@@ -172,14 +170,15 @@ QUICK = replace(
     channels=64,
     kernel=3,
     w_alignment=0.001,
-    w_reconstruction=0.05,
+    w_disentangle=0.000025,  # at 0.005, its gradient through the backbone drowns the others
+    w_reconstruction=0.075,
     distance="euclidean",
-    epochs=36,
+    epochs=24,
     map_epochs=5,
     batch=256,
     drawn=8,
     lr=3e-5,
-    gan_lr=1e-3,
+    gan_lr=1.5e-3,
     beta2=0.99,
     slow_after=0.8,
     photo_encoder=SIGLIP2,
@@ -189,15 +188,13 @@ QUICK = replace(
     softness=0.01,
     hubs=0.7,
     map_channels=3,
-    shape_noise=0.4,
-    w_pixel=0.04,
+    shape_noise=0.6,
+    w_pixel=0.05,
     judge_swaps=True,
     judge_meaning=True,
     average_generated=True,
     augment=True,
     backbone="timm/resnet18.a1_in1k",
-    w_perceptual=0.02,
-    w_texture=0.05,
     least_steps=300,
 )
 DEMO = replace(
@@ -1366,7 +1363,7 @@ class FoodGenerator(nn.Module):
         widths = [2 * cfg.channels, cfg.channels, cfg.channels // 2, cfg.channels // 4]
         hidden = 8 * cfg.channels
         self.mlp = nn.Sequential(nn.Linear(cfg.width, hidden), nn.LeakyReLU(0.2))
-        self.start = nn.Conv2d(shape_channels + 4, widths[0], 3, padding=1)
+        self.start = nn.Conv2d(shape_channels + 4, widths[0], 4, stride=2, padding=1)
         self.blocks = nn.ModuleList(ResidualBlock(widths[0]) for _ in range(2))
         self.block_styles = nn.ModuleList(nn.Linear(hidden, 4 * widths[0]) for _ in self.blocks)
         self.ups = nn.ModuleList()
@@ -1384,10 +1381,9 @@ class FoodGenerator(nn.Module):
 
     def forward(self, meaning: Tensor, S: Tensor, photo: Tensor, food: Tensor) -> Tensor:
         """food: (batch, 1, size, size), 1 on the photo's food and 0 on its plate and table."""
-        style = self.mlp(meaning)
-        surroundings = torch.cat([food, (1 - food) * photo], 1)
-        x = torch.cat([F.avg_pool2d(S, 2), F.avg_pool2d(surroundings, 8)], 1)
-        x = self.start(x)  # (batch, 2 * channels, size / 8, size / 8)
+        style = self.mlp(12 * F.normalize(meaning))  # any longer, and the colours run away
+        surroundings = F.avg_pool2d(torch.cat([food, (1 - food) * photo], 1), 4)
+        x = self.start(torch.cat([S, surroundings], 1))  # (batch, 2 * channels, size / 8, size / 8)
         for block, block_style in zip(self.blocks, self.block_styles):
             x = block(x, block_style(style))
         for convolution, up_style in zip(self.ups, self.up_styles):
@@ -1399,10 +1395,11 @@ class FoodGenerator(nn.Module):
 
 
 class FeatureDiscriminator(nn.Module):
-    """D as a small head on each of the backbone's maps (Sauer et al. 2021), given the recipe."""
+    """D as a small head on each of the backbone's maps (Sauer et al. 2021), and one on pixels."""
 
-    def __init__(self, cfg: Config, channels: Sequence[int]) -> None:
+    def __init__(self, cfg: Config, map_channels: Sequence[int]) -> None:
         super().__init__()
+        channels = [*map_channels, 3 * 4 * 4]  # the pixels come in squares of 4 x 4
         bounded = nn.utils.parametrizations.spectral_norm
         self.heads = nn.ModuleList()
         for inputs in channels:
@@ -1417,8 +1414,10 @@ class FeatureDiscriminator(nn.Module):
         self.scores = nn.ModuleList(nn.Conv2d(cfg.channels, 1, 1) for _ in channels)
         self.conditions = nn.ModuleList(nn.Linear(cfg.width, cfg.channels) for _ in channels)
 
-    def forward(self, features: Sequence[Tensor], condition: Tensor) -> list[Tensor]:
-        """Each head's scores, (batch, 1, rows, columns)."""
+    def forward(self, images: Tensor, maps: Sequence[Tensor], meaning: Tensor) -> list[Tensor]:
+        """Each head's scores of how real the images are and how well they fit the meaning."""
+        features = [*maps, F.pixel_unshuffle(2 * images, 4)]
+        condition = 5 * F.normalize(meaning)
         all_scores = []
         for x, head, score, embed in zip(features, self.heads, self.scores, self.conditions):
             h = head(x)
@@ -1444,6 +1443,10 @@ class FoodStage(nn.Module):
         """A soft mask, (batch, 1, size, size)."""
         foodness = self.to_food(stacked(features).permute(0, 2, 3, 1)).permute(0, 3, 1, 2).float()
         foodness = F.avg_pool2d(foodness, 3, 1, 1, count_include_pad=False)
+        # Food that is missed gives the old dish away, so at least 60% of a photo is repainted
+        threshold = foodness.flatten(1).sort().values[:, int(0.4 * foodness[0].numel())]
+        threshold = threshold.clamp_max(-0.3)
+        foodness = foodness - threshold[:, None, None, None]
         return (0.5 + 4 * F.interpolate(foodness, self.size, mode="bilinear")).clamp(0, 1)
 
     def shape_of(self, shape_photos: Tensor) -> list[Tensor]:
@@ -1540,12 +1543,11 @@ def add_food_losses(
     redrawn_features, swapped_features = networks.to_meaning(textures).split(count)  # for E_V^m
 
     if cfg.w_generation:  # eq. 4, as a mean over D's heads
-        condition = F.normalize(meaning)
-        with nn.utils.parametrize.cached():
-            real_scores = networks.discriminator(real_maps, condition)
+        with nn.utils.parametrize.cached():  # one spectral norm serves the three calls
+            real_scores = networks.discriminator(real, real_maps, meaning)
             # A real photo with another pair's meaning must fail too, so D learns what fits
-            mismatched_scores = networks.discriminator(real_maps, condition.roll(1, 0))
-            scores = networks.discriminator(maps, condition.repeat(2, 1))
+            mismatched_scores = networks.discriminator(real, real_maps, meaning.roll(1, 0))
+            scores = networks.discriminator(images, maps, meaning.repeat(2, 1))
         share = 1 / len(scores)
         losses.terms["generation"] = Term(cfg.w_generation, generation_loss(lsgan, scores, share))
         per_head = []
@@ -1566,12 +1568,6 @@ def add_food_losses(
 
     if cfg.w_pixel:
         losses.terms["pixel"] = Term(cfg.w_pixel, F.l1_loss(redrawn, real))
-    if cfg.w_perceptual:
-        gaps = [F.l1_loss(x[:count], wanted) for x, wanted in zip(maps[:3], real_maps)]
-        losses.terms["perceptual"] = Term(cfg.w_perceptual, torch.stack(gaps).mean())
-    if cfg.w_texture:
-        loss = F.l1_loss(textures, food_texture(real_maps, food).repeat(2, 1))
-        losses.terms["texture"] = Term(cfg.w_texture, loss)
 
 
 # ------------------------------------- 7. Using a trained run -------------------------------------
