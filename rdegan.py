@@ -43,13 +43,13 @@ if TYPE_CHECKING or not __package__:
     import data
     import evaluate
     from support import cache, checkpoints, cli, collection, demos, devices, dishes, encoders
-    from support import figures, files, migrations, photos, pixels, runs, settings, words
+    from support import figures, files, migrations, photos, pixels, runs, settings, twins, words
     from support.console import RANK, InputError, Row, note, progress, render
     from support.photos import Photo
 else:
     from . import data, evaluate
     from .support import cache, checkpoints, cli, collection, demos, devices, dishes, encoders
-    from .support import figures, files, migrations, photos, pixels, runs, settings, words
+    from .support import figures, files, migrations, photos, pixels, runs, settings, twins, words
     from .support.console import RANK, InputError, Row, note, progress, render
     from .support.photos import Photo
 
@@ -370,7 +370,7 @@ def upsampler(cfg: Config, doublings: int) -> nn.Sequential:
     for before, after in itertools.pairwise(widths):
         layers += [nn.Upsample(scale_factor=2), conv_block(before, after, cfg.kernel)]
     to_rgb = nn.Conv2d(widths[-1], 3, cfg.kernel, padding="same")
-    return nn.Sequential(*layers, to_rgb, nn.Tanh())
+    return twins.Upsampling(*layers, to_rgb, nn.Tanh())  # an nn.Sequential, but faster
 
 
 class VectorGenerator(nn.Module):
@@ -390,8 +390,9 @@ class VectorGenerator(nn.Module):
 
 def adain(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """Each channel keeps its layout, but takes its mean and its spread from the meaning."""
-    standardised = F.group_norm(x, x.shape[1])  # instance norm: each channel is its own group
-    return scale[..., None, None] * standardised + shift[..., None, None]
+    centred = x - x.mean((2, 3), keepdim=True)  # (batch, channels, rows, columns)
+    spread = (centred.square().mean((2, 3), keepdim=True) + 1e-5).sqrt()
+    return centred * (scale[..., None, None] / spread) + shift[..., None, None]
 
 
 class ResidualBlock(nn.Module):
@@ -777,7 +778,8 @@ def add_generation_losses(
         if cfg.judge_swaps:  # an addition
             generated.append(swapped)
         real_scores = networks.discriminator(real, condition)
-        scores = [networks.discriminator(images, condition) for images in generated]
+        conditions = condition.repeat(len(generated), 1)
+        scores = networks.discriminator(torch.cat(generated), conditions).chunk(len(generated))
         share = 1 / len(generated) if cfg.average_generated else 1  # 1 in the paper
         losses.terms["generation"] = Term(cfg.w_generation, generation_loss(gan, scores, share))
         losses.adversaries["discriminator"] = discriminator_loss(gan, real_scores, scores, share)

@@ -18,8 +18,9 @@ from torch import Tensor
 import data
 import evaluate
 import mnmt
+import rdegan
 from bench import peers, plain
-from support import devices, encoders, files, moses, twins
+from support import demos, devices, encoders, files, moses, twins
 
 ROOT = Path(__file__).parent.parent
 Job = Callable[[], object]
@@ -200,4 +201,21 @@ def translation(options: Options, scratch: Path) -> Iterator[Race]:
         yield Race(f"translate {count} sentences", "Marian", ours, partial(theirs, corpus))
 
 
-GROUPS = {group.__name__: group for group in (reading, scores, translator_steps, translation)}
+def demo_steps(options: Options, scratch: Path) -> Iterator[Race]:
+    """RDEGAN has no reference code, so this only shows what its one twin is worth."""
+    recipes = data.read_recipes(demos.folder("dishes"), 400)
+    labels = rdegan.derive_labels(rdegan.Reader(rdegan.DEMO), recipes)
+    pairs = rdegan.Pairs(rdegan.Inputs(rdegan.DEMO, labels, encoders.Frozen({})), recipes)
+    model = rdegan.Model(rdegan.DEMO, labels, rdegan.Sizes())
+    devices.place(model)
+    for stage, size in {1: rdegan.DEMO.batch, 2: rdegan.DEMO.drawn}.items():
+        batch = pairs.batch(torch.arange(size))
+        optimisers = rdegan.make_optimisers(model, stage)
+        step = partial(rdegan.training_step, model.train(stage == 1), batch, stage, optimisers)
+        unfused = mock.patch.object(twins, "repeats_pixels", lambda layer: False)(step)
+        yield Race(f"a demo step of stage {stage}", "ours, literal upsampling", step, unfused)
+
+
+GROUPS = {
+    group.__name__: group for group in (reading, scores, translator_steps, translation, demo_steps)
+}

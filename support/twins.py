@@ -125,6 +125,44 @@ def attend(model: Any, H_text: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]
     return model.mix(values + kept.sum(-1, keepdim=True) * model.value.bias), weights
 
 
+class Upsampling(nn.Sequential):
+    """Repeating each pixel 2 x 2 and convolving equals one cheaper, transposed convolution.
+
+    Only that very pair of layers is fused. Any other layer, or any other setting, runs as it is.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        layers: list[nn.Module] = []
+        for layer in self:
+            layers += list(layer) if type(layer) is nn.Sequential else [layer]
+        while layers:
+            layer = layers.pop(0)
+            if layers and repeats_pixels(layer) and (convolution := plain_convolution(layers[0])):
+                layers.pop(0)
+                summed = F.avg_pool2d(convolution.weight, 2, 1, padding=1, divisor_override=1)
+                kernel = summed.flip(2, 3).transpose(0, 1)
+                x = F.conv_transpose2d(
+                    x, kernel, convolution.bias, 2, convolution.kernel_size[0] // 2
+                )
+            else:
+                x = layer(x)
+        return x
+
+
+def repeats_pixels(layer: nn.Module) -> bool:
+    return type(layer) is nn.Upsample and (layer.scale_factor, layer.mode) == (2, "nearest")
+
+
+def plain_convolution(layer: nn.Module) -> nn.Conv2d | None:
+    """The layer, if it is a convolution that keeps the size and that nothing has hooked into."""
+    if type(layer) is not nn.Conv2d or layer._forward_hooks or layer._forward_pre_hooks:
+        return None
+    half = layer.kernel_size[0] // 2
+    found = (layer.kernel_size, layer.padding, layer.stride, layer.dilation)
+    usual = ((2 * half + 1, 2 * half + 1), (half, half), (1, 1), (1, 1))
+    return layer if found == usual and (layer.groups, layer.padding_mode) == (1, "zeros") else None
+
+
 @functools.cache
 def long_mask(rate: float, dtype: torch.dtype) -> Tensor:
     kept = torch.rand(2**24, generator=torch.Generator().manual_seed(0)) >= rate

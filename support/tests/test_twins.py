@@ -70,6 +70,20 @@ def test_an_edited_equation_runs_in_place_of_its_twin(capsys):
     assert capsys.readouterr().err.count("was edited") == 2
 
 
+@pytest.mark.parametrize("kernel", [1, 3, 5])
+@pytest.mark.parametrize(
+    "mode, padding_mode", [("nearest", "zeros"), ("bilinear", "zeros"), ("nearest", "reflect")]
+)
+def test_fused_upsampling_equals_its_layers_however_they_are_set(kernel, mode, padding_mode):
+    convolution = torch.nn.Conv2d(3, 4, kernel, padding=kernel // 2, padding_mode=padding_mode)
+    block = torch.nn.Sequential(convolution, torch.nn.Tanh())
+    layers = [torch.nn.Upsample(scale_factor=2, mode=mode), block]
+    x = torch.randn(2, 3, 5, 6, requires_grad=True)
+    twin = functools.partial(twins.Upsampling(*layers), x)
+    literal = functools.partial(torch.nn.Sequential(*layers), x)
+    assert_same_with_gradients(twin, literal, [x, *convolution.parameters()])
+
+
 def test_window_dropout_keeps_the_mean_and_is_not_the_papers():
     dropout = mnmt.make_dropout(mnmt.QUICK, 0.3)
     first = dropout(torch.ones(100_000))
