@@ -673,6 +673,8 @@ def no_parallel_text(path: Path, src: str, tgt: str) -> InputError:
     inside = visible_files(path) if path.is_dir() else [path]
     for file in inside:
         files.refuse_if_not_text(file)
+        if is_table(file) and split_of(file):
+            next(paired_rows(file, (src, tgt)), None)  # refuses it, with the reason
     wanted = TEXT_LAYOUT.replace(".en", f".{src}").replace(".de", f".{tgt}")
     holds = listed([file.name for file in inside]) or "no file"
     return InputError(

@@ -467,13 +467,21 @@ def load_networks(cfg: Config) -> Networks:
     diffusers.utils.logging.disable_progress_bar()
     half = torch.float16 if devices.ON_GPU else devices.fast_dtype()
     dtype = half if cfg.half else torch.float32
-    networks = encoders.pretrained(Networks, cfg.model, dtype=dtype, use_safetensors=True)
+    kinds = {
+        "text_encoder": transformers.CLIPTextModel,
+        "unet": diffusers.UNet2DConditionModel,
+        "vae": diffusers.AutoencoderKL,
+    }
+    parts = {}
+    for name, kind in kinds.items():  # one by one, so that missing weights are noticed
+        parts[name] = encoders.whole_model(kind, cfg.model, subfolder=name, use_safetensors=True)
+    networks = encoders.pretrained(Networks, cfg.model, **parts, use_safetensors=True)
     if networks.unet.config.time_cond_proj_dim:
         raise InputError(f"{cfg.model} has its guidance distilled in, which is not supported")
     if cfg.solver == "multistep":
         own = networks.scheduler.config
         networks.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(own)
-    return networks.to(devices.DEVICE)
+    return networks.to(devices.DEVICE, dtype)
 
 
 # ------------------------------------------ 5. Commands ------------------------------------------

@@ -647,7 +647,8 @@ def test_labels_are_frequent_bigrams_without_fillers():
 
 def test_batch_statistics_catch_up_with_the_weights():
     model, pairs = dish_model(rdegan.DEMO, count=64)
-    rdegan.renew_batch_statistics(model, pairs, [torch.arange(64)] * 20)
+    for _ in range(4):
+        rdegan.renew_batch_statistics(model, pairs, [torch.arange(64)] * 6)
     linear, norm = model.photo_encoder[-2:]
     linear.bias.data += 3 * norm.running_var.sqrt()  # as a step of Adam can
     rdegan.renew_batch_statistics(model, pairs, [torch.arange(64)] * 6)
@@ -1072,6 +1073,14 @@ def test_an_image_does_not_depend_on_batch_restarts_or_processes(drawing, tmp_pa
         diffusion_images.convert(drawing, out=drawing.images)
     with refused(match="no step runs"):
         replace(drawing, steps=1)
+
+
+@pytest.mark.parametrize("part", ["unet", "text_encoder"])
+def test_a_pipeline_without_its_weights_is_refused(diffusion, tmp_path, part):
+    folder = shutil.copytree(diffusion.out, tmp_path / "model")
+    safetensors.torch.save_file({"other": torch.zeros(1)}, *folder.glob(f"{part}/*.safetensors"))
+    with refused(match="lacks weights"):
+        diffusion_images.load(folder)
 
 
 def test_one_photo_and_one_sentence(diffusion, tmp_path, run):

@@ -19,6 +19,18 @@ Side = Literal["photos", "texts"]
 PROBE = "A pinch of Sél"
 
 
+@functools.cache
+def hub_answers(name: str) -> bool:
+    """Without a network, the hub's client would retry for minutes before it used its cache."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.model_info(name, timeout=5)
+    except Exception as error:  # its HTTP client's kinds vary between releases
+        return isinstance(error, huggingface_hub.errors.HfHubHTTPError)
+    return True
+
+
 def pretrained(loader: Any, name: str, **options: Any) -> Any:
     """`loader.from_pretrained`, for any class of transformers or diffusers."""
     import transformers
@@ -26,6 +38,7 @@ def pretrained(loader: Any, name: str, **options: Any) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # a job on the hub, unasked
+    options["local_files_only"] = Path(name).is_dir() or not hub_answers(name)
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except MemoryError:
@@ -38,7 +51,7 @@ def pretrained(loader: Any, name: str, **options: Any) -> Any:
 
 
 def whole_model(loader: Any, name: str, **options: Any) -> Any:
-    """A transformers model in which no weight is left at its random start."""
+    """A model in which no weight is left at its random start."""
     model, report = pretrained(loader, name, output_loading_info=True, **options)
     missing = [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]
     unused = [key for key in missing if key.startswith("pooler.")]

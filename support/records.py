@@ -87,7 +87,8 @@ def json_rows(path: Path) -> Iterator[Located]:
             for number, row in enumerate(JsonStream(file), 1):
                 yield f"{path}, record {number}", row
     except (ValueError, RecursionError) as error:
-        reason = "nested too deeply" if isinstance(error, RecursionError) else str(error)[:60]
+        reason = "nested too deeply" if isinstance(error, RecursionError) else str(error)
+        reason = "a number is too long" if "digits" in reason else reason
         raise InputError(f"{path}, record {number + 1}: not valid JSON ({reason})") from None
 
 

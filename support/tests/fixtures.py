@@ -173,4 +173,9 @@ def format_1(tmp_path, monkeypatch, float32):
     """The working directory holds runs that release 0.2.0 wrote, and what it made of them."""
     with tarfile.open(ROOT / "fixtures/format-1/runs.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
+    for file in [*tmp_path.glob("**/config.json"), tmp_path / "converted/settings.json"]:
+        record = json.loads(file.read_text())
+        for digest in ("recipes", "photos", "contents"):  # of PNG bytes, which vary with Pillow
+            record.pop(digest, None)
+        file.write_text(json.dumps(record))
     monkeypatch.chdir(tmp_path)

@@ -49,6 +49,9 @@ def test_a_hub_model_arrives_whole_in_an_empty_cache(tiny_clip, tmp_path):
         command = [sys.executable, "-c", FROM_THE_HUB]
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    offline = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert offline.stdout == done.stdout
+    assert "Retrying" not in offline.stderr
     found = torch.tensor(json.loads(done.stdout))
     expected = encoders.Encoder(tiny_clip).texts(["a red circle", "a blue square"]).cpu()
     assert torch.allclose(found, expected, atol=1e-2)

@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
+import data
 import diffusion_images
 import mnmt
 import rdegan
@@ -157,6 +158,16 @@ def test_a_preset_is_named_and_prints_its_departures(capsys):
 
 def pixel_gap(image, path):
     return np.abs(np.asarray(image, int) - np.asarray(Image.open(path))).max()
+
+
+def test_inputs_have_the_digests_that_format_1_stored(tmp_path):
+    path = write(tmp_path / "a.ppm", "P6 1 1 255 abc")
+    recipe = data.Recipe("a", "Soup", ["leek"], ["Boil."], [path], "val")
+    assert data.recipes_digest([recipe]) == "cc20d91baa4e98fec29ff3ef8b11ff4d"
+    job = diffusion_images.Job("val/1", "a dog", path)
+    assert diffusion_images.jobs_digest([job]) == "43302a089fb20c5382dff12b730a2564"
+    contents = mnmt.contents_of({}, {"val": [path, None]})
+    assert contents["photos"] == "ea4a6805765f162c53dde2d6d3e08590"
 
 
 def test_finished_runs_of_format_1_give_the_same_outputs(format_1):
