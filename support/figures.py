@@ -145,7 +145,7 @@ def embedding_map(V: np.ndarray, R: np.ndarray, titles: Sequence[str], path: Pat
         axis = axes[0, 0]
         axis.scatter(*photo_points.T, s=6, alpha=0.5, label="photos")
         axis.scatter(*recipe_points.T, s=6, alpha=0.5, marker="s", label="recipes")
-        for photo, recipe, title in zip(photo_points, recipe_points, titles[:16]):
+        for photo, recipe, title in zip(photo_points, recipe_points, titles[:8]):
             axis.plot(*zip(photo, recipe), color="black", linewidth=0.6)
             axis.annotate(wrapped(title, 1), recipe)
         axis.set(xlabel="first principal component", ylabel="second principal component")
