@@ -123,11 +123,11 @@ def claim(
     lock = filelock.FileLock(folder / ".lock", timeout=0)
     try:
         if RANK == 0:
-            if has_progress(folder) and not (folder / file).exists():
-                raise InputError(f"{folder} already holds other files; choose a new or empty --out")
-            if has_progress(folder):
-                check_same_job(folder, read_record(folder / file), cfg, contents, script, free)
             is_new = not has_progress(folder)
+            if not (is_new or (folder / file).exists()):
+                raise InputError(f"{folder} already holds other files; choose a new or empty --out")
+            if not is_new:
+                check_same_job(folder, read_record(folder / file), cfg, contents, script, free)
             folder.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
