@@ -43,13 +43,15 @@ if TYPE_CHECKING or not __package__:
     import data
     import evaluate
     from support import cache, checkpoints, cli, colours, demos, devices, encoders, figures, files
-    from support import moses, photos, pixels, runs, scenes, settings, streams, twins, typed
+    from support import moses, photos, pixels, placeholders, runs, scenes, settings, streams
+    from support import twins, typed
     from support.console import RANK, WORLD, InputError, Row, leave_out, note, progress
     from support.photos import Photo
 else:
     from . import data, evaluate
     from .support import cache, checkpoints, cli, colours, demos, devices, encoders, figures, files
-    from .support import moses, photos, pixels, runs, scenes, settings, streams, twins, typed
+    from .support import moses, photos, pixels, placeholders, runs, scenes, settings, streams
+    from .support import twins, typed
     from .support.console import RANK, WORLD, InputError, Row, leave_out, note, progress
     from .support.photos import Photo
 
@@ -98,6 +100,7 @@ class Additions:
     both_ways: float = 0.0  # the first share of the epochs also translates target to source
     r_drop: float = 0.0  # the weight of agreement between two dropout passes; doubles the work
     fast_dropout: bool = False  # on a CPU, cut dropout masks from one long mask
+    copying: bool = False  # teach it placeholders, which carry unseen names and numbers through
 
 
 @dataclass(frozen=True)
@@ -155,6 +158,7 @@ QUICK = replace(
     weight_decay=0.1,
     both_ways=0.5,
     fast_dropout=True,
+    copying=True,
 )
 DEMO = replace(
     QUICK,
@@ -169,6 +173,7 @@ DEMO = replace(
     epochs=16,
     average=2,
     both_ways=0.0,
+    copying=False,
 )
 Config.presets = {"quick": QUICK, "paper": PAPER, "demo": DEMO}
 
@@ -703,6 +708,17 @@ def both_ways(corpus: Corpus) -> Corpus:
     return Corpus(source, target, np.tile(corpus.photo_row, 2), corpus.patches)
 
 
+def with_placeholders(
+    text: data.Sentences, found: data.Photos
+) -> tuple[data.Sentences, data.Photos]:
+    """Some pairs a second time, with a placeholder for a name or a number on both sides."""
+    lessons = list(placeholders.lessons(text.source, text.target))
+    source = text.source + [lesson.source for lesson in lessons]
+    target = text.target + [lesson.target for lesson in lessons]
+    own_photos = [found[lesson.line] for lesson in lessons] if found else []
+    return replace(text, source=source, target=target), found + own_photos
+
+
 def second_pass_loss(
     model: Model, first: Tensor, source: Tensor, target: Tensor, with_photos: Sequence[PhotoGroup]
 ) -> Tensor:
@@ -818,11 +834,11 @@ class Look(NamedTuple):
 class Translator:
     """A model with its vocabulary. `load(run)` gives one."""
 
-    def __init__(self, model: Model, inputs: Inputs, casing: dict[str, str], folder: Path) -> None:
+    def __init__(self, model: Model, inputs: Inputs, words: typed.Words, folder: Path) -> None:
         self.model = model.to(devices.DEVICE)
         self.cfg = model.cfg
         self.inputs = inputs
-        self.casing = casing  # lowercase word -> how the training text usually writes it
+        self.words = words
         self.folder = folder
 
     def __repr__(self) -> str:
@@ -868,13 +884,13 @@ class Translator:
         if found and len(found) != len(lines):
             raise InputError(f"{len(lines)} sentences, but {len(found)} lines of photos")
         self.require_sight(any(found))
-        pieces = typed.pieces(lines, self.cfg.src, self.inputs.subwords, first_line)
+        pieces = typed.pieces(lines, self.cfg.src, self.inputs.subwords, self.words, first_line)
         for piece in pieces:
             data.check_lengths([piece.tokenised], "the input", first_line + piece.line)
         source = [piece.tokenised for piece in pieces]
         own_photos = [found[piece.line] for piece in pieces] if found else ()
         outputs = self.decode(self.inputs.corpus(source, source, own_photos))
-        readable = [typed.readable(output, self.cfg.tgt, self.casing) for output in outputs]
+        readable = [typed.readable(output, self.cfg.tgt, self.words.casing) for output in outputs]
         return typed.as_lines(pieces, readable, len(lines), first_line)
 
     def require_sight(self, photos_given: bool) -> None:
@@ -997,12 +1013,13 @@ def load(
     model = Model(cfg, subwords.get_vocab_size(), patch_width)
     checkpoints.load_weights(model, weights, run)
     inputs = Inputs(cfg, subwords, encoders.Frozen(record["fingerprints"]))
-    return Translator(model.eval(), inputs, record["casing"], Path(run))
+    words = typed.Words(record["casing"], set(record.get("common", ())))
+    return Translator(model.eval(), inputs, words, Path(run))
 
 
 # ------------------------------------------ 9. Commands ------------------------------------------
 
-NETWORK_SETTINGS = ("merges", "layers", "width", "feed_forward", "heads", "pre_norm")
+NETWORK_SETTINGS = ("merges", "layers", "width", "feed_forward", "heads", "pre_norm", "copying")
 
 
 def read_text(cfg: Config) -> tuple[Config, dict[str, data.Sentences]]:
@@ -1069,10 +1086,15 @@ def train_system(
     with runs.claim(out, cfg, contents, __file__):
         if results := runs.earlier_results(out, needs=[out / "weights.safetensors"]):
             return results
+        examples = data.sentence_digests(text)
         casing = data.usual_casing(cfg.data, cfg.src, cfg.tgt)
+        common = placeholders.common_words(text.source)
+        if cfg.copying:
+            text, own_photos = with_placeholders(text, own_photos)
         if parent:
             subwords = parent.inputs.subwords
-            casing = parent.casing | casing
+            casing = parent.words.casing | casing
+            common = parent.words.common | common
         else:
             subwords = learn_subwords(masked(cfg, text.source) + text.target, cfg.merges)
         inputs = Inputs(cfg, subwords, frozen)
@@ -1086,13 +1108,13 @@ def train_system(
         model = Model(cfg, subwords.get_vocab_size(), patch_width)
         if parent:  # eqs. 2 to 4 start anew if it was text-only
             model.load_state_dict(parent.model.state_dict(), strict=False)
-        translator = Translator(model, inputs, casing, out)
+        translator = Translator(model, inputs, typed.Words(casing, common), out)
         note(f"{sum(x.numel() for x in model.parameters()):,} parameters, on {devices.DEVICE}")
         history = fit(model, training, validation, out)
         if RANK > 0:
             return {}
 
-        runs.save_seen(out, data.sentence_digests(text), parent.folder if parent else None)
+        runs.save_seen(out, examples, parent.folder if parent else None)
         checkpoints.save_tensors(
             out / "weights.safetensors",
             model.state_dict(),
@@ -1100,6 +1122,7 @@ def train_system(
             config=asdict(cfg),
             subwords=subwords.to_str(),
             casing=casing,
+            common=sorted(common),
             folders=encoders.folders({"encoder": cfg.encoder if uses_encoder else ""}),
             fingerprints=fingerprints,
         )

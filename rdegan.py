@@ -108,7 +108,9 @@ class Additions:
     judge_meaning: bool = False  # stage 2's discriminator is conditioned on the recipe
     average_generated: bool = False  # eq. 4 averages its generated terms, where the paper adds
     augment: bool = False  # shift and mirror the training photos
+    map_lr_factor: float = 1.0  # stage 2 learns at this many times gan_lr
     backbone: str = ""  # a frozen ResNet. With one, stage 2 repaints only the food
+    neighbours: int = 0  # before drawing, blend a meaning with so many training photos' near it
     least_steps: int = 0  # in an epoch of stage 2, unless --limit is given
 
 
@@ -132,7 +134,7 @@ class Run:
 class Config(Run, Paper, Additions, settings.Settings):
     def __post_init__(self) -> None:
         self.require(
-            positive="width word_width size channels kernel lr gan_lr",
+            positive="width word_width size channels kernel lr gan_lr map_lr_factor",
             shares="beta2 dropout drop_fields hubs",
         )
         if self.size % 16 or self.channels % 4 or self.width % 4 or self.kernel % 2 == 0:
@@ -178,7 +180,7 @@ QUICK = replace(
     batch=256,
     drawn=8,
     lr=3e-5,
-    gan_lr=1.5e-3,
+    gan_lr=3e-4,  # any higher, and stage 1's generator collapses to one picture
     beta2=0.99,
     slow_after=0.8,
     photo_encoder=SIGLIP2,
@@ -194,7 +196,9 @@ QUICK = replace(
     judge_meaning=True,
     average_generated=True,
     augment=True,
+    map_lr_factor=5.0,
     backbone="timm/resnet18.a1_in1k",
+    neighbours=16,
     least_steps=300,
 )
 DEMO = replace(
@@ -530,8 +534,8 @@ class Model(nn.Module):
 
         if cfg.needs_stand_in:  # section 6
             self.stand_in = stand_in(cfg)
-        remembered = min(sizes.training_pairs, 8192) if cfg.hubs else 0
-        self.known = nn.Buffer(torch.zeros(2, remembered, width))  # training V and R, for hubs
+        remembered = min(sizes.training_pairs, 8192) if cfg.hubs or cfg.neighbours else 0
+        self.known = nn.Buffer(torch.zeros(2, remembered, width))  # training V and R: section 6
 
         # FC starts as the identity and C at the base rates, to spare a pretrained encoder
         nn.init.eye_(self.shared.weight)
@@ -875,9 +879,10 @@ def make_optimisers(model: Model, stage: int) -> Optimisers:
         listed = [{"params": weights, "lr": lr, "full_lr": lr} for weights, lr in groups]
         return torch.optim.Adam(listed, betas=(0.5, cfg.beta2), fused=True)
 
+    gan_lr = cfg.gan_lr * cfg.map_lr_factor if stage == 2 else cfg.gan_lr  # an addition
     return Optimisers(
-        adversaries=adam((adversaries, cfg.gan_lr)),
-        learners=adam((meaning, cfg.lr), (others, cfg.gan_lr)),
+        adversaries=adam((adversaries, gan_lr)),
+        learners=adam((meaning, cfg.lr), (others, gan_lr)),
     )
 
 
@@ -924,7 +929,7 @@ def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> l
             checkpoint.extra["best"] = checkpoints.snapshot(model)
         if epoch == cfg.epochs - 1:  # the best weights go into the stage's last checkpoint
             model.load_state_dict(checkpoint.extra.pop("best"))
-            remember_for_hubs(model, training)
+            remember_training_pairs(model, training)
         save_sample(model, validation, 1, epoch, folder)
         checkpoint.log("stage 1", epoch, row)
     note(render({"Validation": retrieval(model, *validation.embed(model))}))
@@ -1286,7 +1291,7 @@ def stand_in(cfg: Config) -> nn.Module:
 # Hubs: a vector that is near to everything on the other side steals first places
 
 
-def remember_for_hubs(model: Model, training: Pairs) -> None:
+def remember_training_pairs(model: Model, training: Pairs) -> None:
     if count := model.known.shape[1]:
         first_photos = training.photos[training.first_photos[:count].numpy()]
         model.known[0] = embed_photos(model, first_photos)
@@ -1572,6 +1577,25 @@ def add_food_losses(
         losses.terms["pixel"] = Term(cfg.w_pixel, F.l1_loss(redrawn, real))
 
 
+# Drawing what a dish usually looks like
+
+
+def typical(model: Model, meaning: Tensor) -> Tensor:
+    """A meaning, blended with those of the nearest training photos.
+
+    What tells one lasagne from the next serves retrieval, but is noise to a small generator. What
+    they share is what lasagne looks like. A small collection has fewer photos of a kind.
+    """
+    known_V, _ = model.known
+    count = min(model.cfg.neighbours, len(known_V) // 400)
+    if not count:
+        return meaning
+    nearest = (meaning @ known_V.T).topk(count).indices  # (batch, count)
+    own = 4 * F.normalize(meaning)  # counts as four photos
+    blend = own + F.normalize(known_V[nearest], dim=2).sum(1)
+    return F.normalize(blend) * model.cfg.width**0.5  # (batch, width)
+
+
 # ------------------------------------- 7. Using a trained run -------------------------------------
 
 RecipeLike = data.Recipe | Path | str  # a recipe, or a file that holds one
@@ -1718,7 +1742,7 @@ class RDEGAN:
         for part, shape_photos in zip(meanings.split(32), files.batched(shapes, 32)):
             with devices.autocast():
                 shape = networks.shape_of(pixels.read(shape_photos, self.cfg.photo_size))
-                images += pixels.to_images(networks.generator(part, *shape))
+                images += pixels.to_images(networks.generator(typical(self.model, part), *shape))
         return images
 
     @torch.no_grad()
@@ -1728,6 +1752,7 @@ class RDEGAN:
         """One meaning, in shapes that go evenly from the first photo's to the second's."""
         networks = self.networks(0)
         ends = networks.shape_of(pixels.read([first, second], self.cfg.photo_size))
+        meaning = typical(self.model, meaning)
         images = []
         for share in np.linspace(0, 1, steps):
             shape = [torch.lerp(part[:1], part[1:], share) for part in ends]
@@ -1918,7 +1943,7 @@ def train(cfg: Config | str | None = None, **changes: object) -> Row:
         run = RDEGAN(model, inputs, out)
         if parent:
             start_from(model, parent.model)
-            remember_for_hubs(model, training)
+            remember_training_pairs(model, training)
         else:
             centre_frozen_features(model, training)
         history = fit(model, training, validation, out)

@@ -13,6 +13,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,8 +31,8 @@ import diffusion_images
 import evaluate
 import mnmt
 import rdegan
-from bench import peers, plain
-from support import checkpoints, demos, devices, encoders, files, runs, scenes
+from bench import evidence, gpu, peers, plain, strength
+from support import checkpoints, demos, devices, dishes, encoders, files, runs, scenes
 from support.tests.fixtures import (
     ON_CPU,
     ROOT,
@@ -638,6 +639,43 @@ def test_marking_down_hubs_is_what_its_docstring_says():
     assert torch.allclose(3 * photos @ recipes.T, V @ R.T - hub_V[:, None] - hub_R, atol=1e-5)
 
 
+def test_a_meaning_is_drawn_as_its_blend_with_the_nearest_photos():
+    model, _ = dish_model(replace(TINY, neighbours=2))
+    axes = torch.eye(16, device=devices.DEVICE)
+    meaning = 4 * axes[:1]
+    assert torch.equal(rdegan.typical(model, meaning), meaning)  # 24 photos are too few
+    model.known = (-axes[0]).repeat(2, 2000, 1)
+    model.known[0, 7] = 3 * axes[0] + 4 * axes[1]
+    model.known[0, 9] = 3 * axes[0] + 4 * axes[2]
+    blend = (4 + 0.6 + 0.6) * axes[0] + 0.8 * axes[1] + 0.8 * axes[2]
+    assert torch.allclose(rdegan.typical(model, meaning)[0], 4 * blend / blend.norm(), atol=1e-5)
+
+    drawn_from = []
+    model.stages[1].generator.register_forward_pre_hook(lambda _, x: drawn_from.append(x[0]))
+    shape = Image.new("RGB", (32, 32))
+    trained = rdegan.RDEGAN(model, None, None)
+    trained.draw(meaning, [shape])
+    trained.between_shapes(meaning, shape, shape, steps=1)
+    assert [x[0, 1].item() for x in drawn_from] == pytest.approx([3.2 / 28.32**0.5] * 2, abs=0.01)
+
+
+def test_only_stage_2_has_its_learning_rate_raised():
+    model, _ = dish_model(replace(TINY, gan_lr=0.001, map_lr_factor=5))
+    for stage, expected in {1: 0.001, 2: 0.005}.items():
+        rates = [x.param_groups[-1]["lr"] for x in rdegan.make_optimisers(model, stage)]
+        assert rates == pytest.approx([expected] * 2)
+
+
+def test_biased_dishes_tie_the_table_to_the_recipe_in_training_alone():
+    shares = {}
+    for split, recipes in data.by_split(data.read_recipes(demos.folder("dishes-biased"))).items():
+        found = [dishes.dish_of(path) for path in data.photos_of(recipes)]
+        assert len(found) == len(recipes)
+        tables = [Counter(x.table for x in found if x.sauce == sauce) for sauce in dishes.FOODS]
+        shares[split] = sum(max(counts.values()) for counts in tables) / len(found)
+    assert shares["train"] > 0.85 > 0.5 > max(shares["val"], shares["test"])
+
+
 def test_labels_are_frequent_bigrams_without_fillers():
     titles = ["Apple Pie with Cream", "Warm apple pie with ice", "Leek soup"]
     recipes = [data.Recipe(title=title, ingredients=["2 eggs", title]) for title in titles]
@@ -891,6 +929,30 @@ def test_lines_as_people_type_them(demo_translator, capsys):
     with refused(match="over 1000 subwords"):
         demo_translator.translate("e" * 4999)
     assert len(repr(demo_translator)) < 200
+
+
+def test_unseen_names_and_numbers_come_through(tmp_path, capsys):
+    rng = random.Random(0)
+    verbs = {"sees": "sieht", "calls": "ruft", "paints": "malt"}
+    for split, count in {"train": 900, "val": 4}.items():
+        pairs = []
+        for _ in range(count):
+            verb = rng.choice(list(verbs))
+            name = "".join(rng.choices("bcdfgkpz", k=5))
+            number = rng.randrange(10, 20)
+            choices = [("a dog", "einen Hund"), (name, name), (f"{number} dogs", f"{number} Hunde")]
+            english, german = rng.choice(choices)
+            pairs.append((f"A man {verb} {english}.", f"Ein Mann {verbs[verb]} {german}."))
+        for language, lines in zip(("en", "de"), zip(*pairs)):
+            files.write_lines(tmp_path / f"text/{split}.{language}", lines)
+    mnmt.train("demo", data=tmp_path / "text", copying=True, epochs=10, out=tmp_path / "run")
+    lines = ["A man calls Łukasz O'Neil.", "Þóra paints 4,731 dogs.", "A man sees a dog."]
+    expected = ["Ein Mann ruft Łukasz O'Neil.", "Þóra malt 4,731 Hunde."]
+    capsys.readouterr()
+    found = mnmt.load(tmp_path / "run").translate(lines)
+    assert found == [*expected, "Ein Mann sieht einen Hund."]
+    assert not capsys.readouterr().err
+    assert evidence.copying(tmp_path / "run")["sentences"] == 100
 
 
 def test_translate_gives_a_line_for_each_line_and_photo(demo_translator, tmp_path, run):
@@ -1167,6 +1229,41 @@ def test_the_benchmarks_baselines_do_the_same_job():
     assert [row["images"] for row in plain.read_json(file)] == ours
     V, R = torch.randn(2, 50, 8).numpy()
     assert np.array_equal(plain.ranks(V, R), evaluate.ranks(V, R))
+
+
+def test_what_conversion_changed_by_hand(tmp_path):
+    def picture(name, *objects):
+        image = Image.new("RGB", (32, 32))
+        for item, corner in zip(objects, scenes.CORNERS):
+            image.paste(scenes.draw_object(*item.split(), 0, 0), corner)
+        image.save(tmp_path / name)
+        return tmp_path / name
+
+    before = picture("a.png", "red circle", "blue square", "red triangle", "green triangle")
+    after = picture("b.png", "blue square", "green circle", "yellow triangle")
+    found = scenes.changes(["a coloured circle and a blue square ."], [before], [after])
+    assert found == {"distractors removed": 50, "clue kept": 0, "named kept": 100}
+
+
+def test_the_strength_sweep_runs_when_shortened(diffusion, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(strength, "STRENGTHS", (0.5,))
+    monkeypatch.setattr(strength, "TRANSLATOR", {"epochs": 1, "layers": 1, "beam": 1})
+    monkeypatch.setattr(diffusion_images, "train", lambda out: None)
+    fast = replace(diffusion_images.DEMO, steps=2, guidance=1, batch=600)
+    monkeypatch.setitem(diffusion_images.Config.presets, "demo", fast)
+    strength.main(tmp_path, Path(diffusion.out), seeds=1)
+    assert re.search(r"original .*\| 0.0 +\| 100.0 +\| 100.0", capsys.readouterr().out)
+    assert Image.open(tmp_path / "strength.png").width > 600
+
+
+def test_the_gpu_benchmarks_parts_run_when_shrunken(tiny_resnet, tmp_path):
+    resnet = gpu.random_resnet(tmp_path, transformers.ResNetConfig.from_pretrained(tiny_resnet))
+    sizes = {"width": 16, "word_width": 8, "channels": 8, "size": 16, "limit": 320, "batch": 8}
+    cfg = replace(rdegan.PAPER, cnn=resnet, epochs=1, map_epochs=1, drawn=8, **sizes)
+    (steps,) = gpu.rdegan_steps(cfg).values()
+    assert [row["stage"] for row in steps if row["seconds a step"] > 0] == [1, 2]
+    ((scores,),) = gpu.rdegan_on_dishes(cfg, tmp_path / "run").values()
+    assert {"seconds", "R@1 photo to recipe", "meaning kept"} <= set(scores)
 
 
 def test_imports_run_one_way():

@@ -1,14 +1,17 @@
 """Do the papers' ideas make the numbers? Each row is a set of flags, trained over several seeds.
 
 python -m bench.evidence dishes --out DIR
+python -m bench.evidence claim --out DIR
 python -m bench.evidence recipes --data PATH --out DIR
 python -m bench.evidence untrained --data PATH [--split test]
 python -m bench.evidence photos --data MULTI30K --images DIR --out DIR
+python -m bench.evidence copying --run TRANSLATOR
 
 Finished runs are reused and a killed one resumes, so the same command carries on.
 """
 
 import itertools
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,7 +24,7 @@ import data
 import evaluate
 import mnmt
 import rdegan
-from support import cli, encoders, files
+from support import cli, demos, encoders, files
 from support.console import Row
 
 NO_DRAWING: Row = {"w_generation": 0, "w_disentangle": 0, "w_reconstruction": 0, "w_pixel": 0}
@@ -32,6 +35,7 @@ LADDER: dict[str, Row] = {
     "generation": {"first_shape": "none", "w_reconstruction": 0, "map_epochs": 0},  # as ACME
     "disentangling": {},
 }
+CLAIM: Row = {"batch": 16, "channels": 32, "epochs": 40, "map_epochs": 0}
 
 
 def over_seeds(names: Sequence[str], seeds: int, scores_of: Callable[[str, int], Row]) -> Row:
@@ -69,6 +73,19 @@ def dishes(out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> Row:
     rows = LADDER | {"stage-1": {"map_epochs": 0}} | changes | {"whole-map": whole_map}
     rows |= {f"whole-map-{name}": whole_map | flags for name, flags in changes.items()}
     return ladder(rdegan.DEMO, rows, out, only, seeds)
+
+
+def claim(out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> Row:
+    """Does disentangling improve retrieval, where recall has room to rise?
+
+    Stage 2 cannot change retrieval, so it is left out, and stage 1 draws every pair of a batch.
+    """
+    base = replace(rdegan.DEMO, **CLAIM)
+    results = {}
+    for name in ("dishes-one-photo", "dishes-biased"):
+        on_this_set = replace(base, data=str(demos.folder(name)))
+        results[name] = ladder(on_this_set, LADDER, out / name, only, seeds)
+    return results
 
 
 def recipes(data_: cli.DataFlag, out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> Row:
@@ -135,5 +152,17 @@ def photos(
     return over_seeds(only or list(rows), seeds, scores_of)
 
 
+def copying(run: Path) -> Row:
+    """How many of our 100 sentences keep each of their [names and numbers], to the letter?"""
+    marked = files.read_lines(Path(__file__).with_name("names_and_numbers.txt"))
+    outputs = mnmt.load(run).translate([re.sub(r"[][]", "", line) for line in marked])
+    missed = []
+    for line, output in zip(marked, outputs):
+        wanted = map(re.escape, re.findall(r"\[(.*?)\]", line))
+        if not all(re.search(rf"(?<!\w){text}(?!\d)", output) for text in wanted):
+            missed.append({"sentence": line, "translation": output})
+    return {"sentences": len(marked), "kept whole": len(marked) - len(missed), "missed": missed}
+
+
 if __name__ == "__main__":
-    cli.run(__doc__, dishes, recipes, untrained, photos)
+    cli.run(__doc__, dishes, claim, recipes, untrained, photos, copying)

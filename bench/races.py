@@ -43,7 +43,9 @@ class Race(NamedTuple):
 
 
 def python(*args: object, cache: str = "") -> Job:
-    environment = environ | {"CROSSMODAL_CACHE": cache} if cache else None
+    environment = environ | {"PYTHONDONTWRITEBYTECODE": ""}  # or only the peers would have bytecode
+    if cache:
+        environment["CROSSMODAL_CACHE"] = cache
     command = [sys.executable, *map(str, args)]
     return partial(
         subprocess.run, command, cwd=ROOT, env=environment, check=True, capture_output=True
@@ -201,17 +203,23 @@ def translation(options: Options, scratch: Path) -> Iterator[Race]:
         yield Race(f"translate {count} sentences", "Marian", ours, partial(theirs, corpus))
 
 
-def demo_steps(options: Options, scratch: Path) -> Iterator[Race]:
-    """RDEGAN has no reference code, so this only shows what its one twin is worth."""
+def dish_steps(cfg: rdegan.Config) -> Iterator[tuple[int, Job]]:
+    """A training step of each of RDEGAN's stages, on the drawn dishes."""
     recipes = data.read_recipes(demos.folder("dishes"), 400)
-    labels = rdegan.derive_labels(rdegan.Reader(rdegan.DEMO), recipes)
-    pairs = rdegan.Pairs(rdegan.Inputs(rdegan.DEMO, labels, encoders.Frozen({})), recipes)
-    model = rdegan.Model(rdegan.DEMO, labels, rdegan.Sizes())
+    labels = rdegan.derive_labels(rdegan.Reader(cfg), recipes)
+    pairs = rdegan.Pairs(rdegan.Inputs(cfg, labels, encoders.Frozen({})), recipes)
+    model = rdegan.Model(cfg, labels, rdegan.Sizes())
     devices.place(model)
-    for stage, size in {1: rdegan.DEMO.batch, 2: rdegan.DEMO.drawn}.items():
+    for stage, size in {1: cfg.batch, 2: cfg.drawn}.items():
         batch = pairs.batch(torch.arange(size))
         optimisers = rdegan.make_optimisers(model, stage)
-        step = partial(rdegan.training_step, model.train(stage == 1), batch, stage, optimisers)
+        model.train(stage == 1)
+        yield stage, partial(rdegan.training_step, model, batch, stage, optimisers)
+
+
+def demo_steps(options: Options, scratch: Path) -> Iterator[Race]:
+    """RDEGAN has no reference code, so this only shows what its one twin is worth."""
+    for stage, step in dish_steps(rdegan.DEMO):
         unfused = mock.patch.object(twins, "repeats_pixels", lambda layer: False)(step)
         yield Race(f"a demo step of stage {stage}", "ours, literal upsampling", step, unfused)
 

@@ -13,7 +13,10 @@ from .console import note
 
 WRITERS: dict[str, Callable[[Path, random.Random], None]] = {
     "dishes": dishes.write,
+    "dishes-one-photo": functools.partial(dishes.write, photos_each=1),
+    "dishes-biased": functools.partial(dishes.write, photos_each=1, biased=True),
     "scenes": scenes.write,
+    "scenes-crowded": functools.partial(scenes.write, crowded=True, training=100),
     "scenes-complete": functools.partial(scenes.write, complete=True),
 }
 

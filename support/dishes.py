@@ -101,13 +101,25 @@ def all_meanings(rng: random.Random) -> list[tuple[str, ...]]:
     return meanings
 
 
-def write(folder: Path, rng: random.Random) -> None:
+def usual_shape(meaning: Sequence[str], rng: random.Random) -> list[str]:
+    """Nine times in ten, the plate goes with the base, its glaze with the topping, and so on."""
+    shape = []
+    for values, (attribute, value) in zip(SHAPE.values(), itertools.cycle(zip(MEANING, meaning))):
+        usual = values[MEANING[attribute].index(value) % len(values)]
+        shape.append(usual if rng.random() < 0.9 else rng.choice(values))
+    return shape
+
+
+def write(folder: Path, rng: random.Random, photos_each: int = 12, biased: bool = False) -> None:
+    """If `biased`, the shape goes with the recipe in training, but not in val or test."""
     (folder / "images").mkdir(parents=True)
     all_shapes = list(itertools.product(*SHAPE.values()))
     splits = itertools.chain(["test"] * 150, ["val"] * 150, itertools.repeat("train"))
     rows = []
     for number, (meaning, split) in enumerate(zip(all_meanings(rng), splits)):
-        shapes = rng.sample(all_shapes, 12 if split == "train" else 1)
+        shapes = rng.sample(all_shapes, photos_each if split == "train" else 1)
+        if biased and split == "train":
+            shapes = [tuple(usual_shape(meaning, rng)) for _ in shapes]
         rows.append(record(number, [Dish(*meaning, *shape) for shape in shapes], split, folder))
     files.write_lines(folder / "recipes.jsonl", map(json.dumps, rows))
 

@@ -23,9 +23,11 @@ RDEGAN_PRESETS_THEN: dict[str, Row] = {  # the values that have changed since
         "w_disentangle": 0.005,
         "shape_noise": 0.4,
         "least_steps": 0,
+        "map_lr_factor": 1.0,
+        "neighbours": 0,
     },
 }
-MNMT_THEN = {"fast_dropout": True}
+MNMT_THEN = {"fast_dropout": True, "copying": False}
 CONTENTS = ("recipes", "text", "photos", "contents", "weights", "converting")
 
 

@@ -1,8 +1,10 @@
 """The translator's demo: drawn scenes with captions, whose objects can be read from pixels."""
 
+import functools
 import itertools
 import random
 import re
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +19,7 @@ FIGURES = {"circle": "Kreis", "square": "Würfel", "triangle": "Keil"}
 CORNERS = [(0, 0), (16, 0), (0, 16), (16, 16)]
 VAGUE = "coloured"  # where only the picture tells which colour
 ANY_FIGURE = "|".join(FIGURES)
+NAMED = re.compile(rf"(\w+) ({ANY_FIGURE})")
 
 
 def draw_object(colour: str, figure: str, right: int, down: int) -> Image.Image:
@@ -34,14 +37,25 @@ def draw_object(colour: str, figure: str, right: int, down: int) -> Image.Image:
     return image.reduce(4)
 
 
-def scene(rng: random.Random, complete: bool) -> tuple[Image.Image, str, str]:
+def lookalike(named: Sequence[tuple[str, str]], rng: random.Random) -> tuple[str, str]:
+    """An object of a figure that is not named, half of the time in a named object's colour."""
+    colour = rng.choice(named)[0] if rng.random() < 0.5 else rng.choice(list(COLOURS))
+    unnamed = [figure for figure in FIGURES if all(figure != own for _, own in named)]
+    return colour, rng.choice(unnamed)
+
+
+def scene(rng: random.Random, complete: bool, crowded: bool) -> tuple[Image.Image, str, str]:
     """A picture with its English and German captions, which leave objects out unless `complete`."""
     figures = rng.sample(list(FIGURES), rng.randint(1, 3))
     objects = [(rng.choice(list(COLOURS)), figure) for figure in figures]
-    image = Image.new("RGB", (32, 32))
-    for (colour, figure), corner in zip(objects, rng.sample(CORNERS, 3)):
-        image.paste(draw_object(colour, figure, rng.randint(-1, 1), rng.randint(-1, 1)), corner)
+    corners = rng.sample(CORNERS, 4 if crowded else 3)
+    shifts = [(rng.randint(-1, 1), rng.randint(-1, 1)) for _ in (corners if crowded else objects)]
     named = objects if complete else objects[: rng.randint(1, 2)]
+    if crowded:
+        objects = named + [lookalike(named, rng) for _ in corners[len(named) :]]
+    image = Image.new("RGB", (32, 32))
+    for (colour, figure), shift, corner in zip(objects, shifts, corners):
+        image.paste(draw_object(colour, figure, *shift), corner)
     vague = rng.randrange(len(named)) if rng.random() < 0.5 else None
     english = []
     german = []
@@ -51,10 +65,17 @@ def scene(rng: random.Random, complete: bool) -> tuple[Image.Image, str, str]:
     return image, f"A {' and a '.join(english)}.", f"Ein {' und ein '.join(german)}."
 
 
-def write(folder: Path, rng: random.Random, complete: bool = False) -> None:
+def write(
+    folder: Path,
+    rng: random.Random,
+    complete: bool = False,
+    crowded: bool = False,
+    training: int = 3000,
+) -> None:
+    """If `crowded`, every corner that the caption leaves over holds a distractor."""
     (folder / "images").mkdir(parents=True)
-    for split, count in {"train": 3000, "val": 200, "test": 300}.items():
-        images, english, german = zip(*(scene(rng, complete) for _ in range(count)))
+    for split, count in {"train": training, "val": 200, "test": 300}.items():
+        images, english, german = zip(*(scene(rng, complete, crowded) for _ in range(count)))
         names = [f"{split}{number}.png" for number in range(count)]
         for image, name in zip(images, names):
             image.save(folder / "images" / name)
@@ -67,23 +88,48 @@ def is_scene(caption: str) -> bool:
     return bool(re.fullmatch(rf"(a \w+ ({ANY_FIGURE})( and | ?\.))+", caption))
 
 
+def objects_in(path: Path) -> list[tuple[str, str]]:
+    """The colour and figure in each quarter that is not empty."""
+    image = photos.read(path).resize((32, 32))
+    choices, quarters = every_quarter()
+    found = [photos.nearest(image.crop((x, y, x + 16, y + 16)), quarters) for x, y in CORNERS]
+    return [choices[match] for match in found if match < len(choices)]
+
+
+@functools.cache
+def every_quarter() -> tuple[list[tuple[str, str]], list[Image.Image]]:
+    """Each object in each position with its drawing, and last the drawing of an empty quarter."""
+    objects = list(itertools.product(COLOURS, FIGURES, (-1, 0, 1), (-1, 0, 1)))
+    drawings = [draw_object(*item) for item in objects]
+    return [item[:2] for item in objects], [*drawings, Image.new("RGB", (16, 16))]
+
+
 def scores(captions: Sequence[str], images: Sequence[Path]) -> Row:
     """The share of images that show each named object, that show no other, and both."""
-    objects = list(itertools.product(COLOURS, FIGURES, (-1, 0, 1), (-1, 0, 1)))
-    quarters = [draw_object(*item) for item in objects]
-    empty = Image.new("RGB", (16, 16))
     counts = dict.fromkeys(("named objects present", "others gone", "both"), 0)
     for caption, path in zip(captions, images):
-        image = photos.read(path).resize((32, 32))
-        seen = []
-        for x, y in CORNERS:
-            match = photos.nearest(image.crop((x, y, x + 16, y + 16)), [*quarters, empty])
-            if match < len(objects):
-                colour, figure, *_ = objects[match]
-                seen.append({(colour, figure), (VAGUE, figure)})
-        named = re.findall(rf"(\w+) ({ANY_FIGURE})", caption)
+        seen = [{(colour, figure), (VAGUE, figure)} for colour, figure in objects_in(path)]
+        named = NAMED.findall(caption)
         shown = len(set(named) & set().union(*seen))
         counts["named objects present"] += shown == len(named)
         counts["others gone"] += shown == len(seen)
         counts["both"] += shown == len(named) == len(seen)
     return {name: 100 * count / len(captions) for name, count in counts.items()}
+
+
+def changes(captions: Sequence[str], originals: Sequence[Path], images: Sequence[Path]) -> Row:
+    """What became of the photos' objects, as shares of those objects.
+
+    The clue is the colour that a caption leaves vague. A distractor that has only changed stays.
+    """
+    counts: dict[str, list[bool]] = {"distractors removed": [], "clue kept": [], "named kept": []}
+    for caption, original, image in zip(captions, originals, images):
+        before = objects_in(original)
+        after = objects_in(image)
+        named = NAMED.findall(caption)
+        for colour, figure in named:
+            is_kept = any(item in after for item in before if item[1] == figure)
+            counts["clue kept" if colour == VAGUE else "named kept"].append(is_kept)
+        left = max(0, len(after) - len(named))
+        counts["distractors removed"] += [n >= left for n in range(len(before) - len(named))]
+    return {name: 100 * statistics.mean(values) for name, values in counts.items()}

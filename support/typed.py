@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 import tokenizers
 
-from . import moses
+from . import moses, placeholders
 from .console import listed, note
 
-NUMBER = re.compile(r"\d+")
+DIGITS = re.compile(r"\d+")
+
+
+class Words(NamedTuple):
+    """What a run knows of its training text, beside the subwords."""
+
+    casing: dict[str, str]  # lowercase word -> how the translations usually write it
+    common: set[str]  # source words that are too frequent to be taken for names
 
 
 class Piece(NamedTuple):
@@ -19,25 +26,37 @@ class Piece(NamedTuple):
     line: int  # from 0
     typed: str
     tokenised: str  # empty if the model cannot read it
+    held: dict[str, str]  # placeholder -> the name or number that it stands for
 
 
 def pieces(
-    lines: Sequence[str], language: str, subwords: tokenizers.Tokenizer, first_line: int
+    lines: Sequence[str],
+    language: str,
+    subwords: tokenizers.Tokenizer,
+    words: Words,
+    first_line: int,
 ) -> list[Piece]:
     """A sentence is readable if it has letters, and the vocabulary knows most of them."""
+
+    def is_known(character: str) -> bool:
+        return subwords.token_to_id(character) is not None
+
+    learnt = set(filter(is_known, placeholders.NAMES + placeholders.NUMBERS))
     found = []
     for line, text in enumerate(lines):
         for sentence in filter(None, moses.sentences(text.strip(), language)):
-            tokenised = moses.tokenise(sentence, language)
-            unknown = {x for x in set(tokenised) - {" "} if subwords.token_to_id(x) is None}
-            letters = [x for x in sentence.lower() if x.isalpha()]
-            if 2 * sum(letter not in unknown for letter in letters) <= len(letters):
+            composed = unicodedata.normalize("NFC", sentence)
+            letters = [x for x in composed.lower() if x.isalpha()]
+            if 2 * sum(map(is_known, letters)) <= len(letters):
                 note(f"line {first_line + line}: cannot be read, so is passed through: {sentence}")
-                tokenised = ""
-            elif unknown:
+                found.append(Piece(line, sentence, "", {}))
+                continue
+            hidden, held = placeholders.hide(composed, words.common, learnt, language)
+            tokenised = moses.tokenise(hidden, language)
+            if unknown := {x for x in set(tokenised) - {" "} if not is_known(x)}:
                 note(f"line {first_line + line}: the model does not know {listed(sorted(unknown))}")
                 tokenised = "".join(plain(x, subwords) if x in unknown else x for x in tokenised)
-            found.append(Piece(line, sentence, tokenised))
+            found.append(Piece(line, sentence, tokenised, held))
     return found
 
 
@@ -57,12 +76,13 @@ def readable(output: str, language: str, casing: dict[str, str]) -> str:
 def as_lines(
     found: Sequence[Piece], translations: Sequence[str], count: int, first_line: int
 ) -> list[str]:
-    """One line for each line. A number that was changed on the way is named."""
+    """One line for each line. A name or a number that was lost on the way is named."""
     lines: list[list[str]] = [[] for _ in range(count)]
     for piece, translation in zip(found, translations):
-        output = translation if piece.tokenised else piece.typed
+        output = placeholders.restore(translation, piece.held) if piece.tokenised else piece.typed
         lines[piece.line].append(output)
-        kept = NUMBER.findall(output)
-        if lost := [x for x in NUMBER.findall(piece.typed) if x not in kept]:
-            note(f"line {first_line + piece.line}: the translation lacks the number {listed(lost)}")
+        kept = DIGITS.findall(output)
+        lost = [text for mark, text in piece.held.items() if mark not in translation.lower()]
+        if lost := lost or [x for x in DIGITS.findall(piece.typed) if x not in kept]:
+            note(f"line {first_line + piece.line}: the translation lacks {listed(lost)}")
     return [" ".join(sentences) for sentences in lines]

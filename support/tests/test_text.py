@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from bench import plain
-from support import console, files, moses, records, streams, words
+from support import console, files, moses, placeholders, records, streams, typed, words
 from support.tests.fixtures import refused, write
 
 
@@ -159,3 +159,63 @@ def test_a_batch_does_not_wait_for_lines_that_are_yet_to_come():
 def test_titles_stay_text_in_tables():
     table = console.table([{"title": "a|b\x1b[2J\nc"}, {"title": "d", "score": 0.123456}])
     assert table.splitlines()[2:] == ["| a\\|b [2J c |        |", "| d          | 0.1235 |"]
+
+
+# placeholders.py
+
+COMMON = {
+    "a",
+    "young",
+    "man",
+    "brown",
+    "dog",
+    "is",
+    "and",
+    "in",
+    "the",
+    "meets",
+    "s",
+    "year",
+    "old",
+}
+LEARNT = placeholders.NAMES + placeholders.NUMBERS
+
+
+@pytest.mark.parametrize(
+    "sentence, expected",
+    [
+        ("Łukasz O'Neil's dog is 47.", "ⓐ's dog is ⓦ."),
+        ("Young Mary Brown meets Jeanne d'Arc in 1,412.5.", "Young ⓐ meets ⓑ in ⓦ."),
+        ("A Man meets a 12-year-old.", "A Man meets a ⓦ-year-old."),
+        ("A MAN MEETS ZOË IN THE R2D2", "A MAN MEETS ⓐ IN THE ⓑ"),
+        ("1 and 2 and 3 and 4 and 5 and Al", "ⓦ and ⓧ and ⓨ and ⓩ and ⓑ and ⓐ"),
+    ],
+)
+def test_names_and_numbers_are_hidden_and_restored(sentence, expected):
+    hidden, held = placeholders.hide(sentence, COMMON, LEARNT, "en")
+    assert hidden == expected
+    assert placeholders.restore(hidden, held) == sentence
+    assert placeholders.hide(sentence, COMMON, "", "en") == (sentence, {})
+
+
+def test_german_nouns_are_not_taken_for_names():
+    hidden, _ = placeholders.hide("Ein Bagger hebt 47 Rohre.", {"ein"}, LEARNT, "de")
+    assert hidden == "Ein Bagger hebt ⓦ Rohre."
+
+
+def test_only_what_both_sides_hold_once_becomes_a_lesson():
+    source = ["the dog"] * 5 + ["the dog rex &#91; 12 , 3", "the yak yak", "the emu"]
+    target = ["der dog"] * 5 + ["12 rex &#91; drei", "der yak yak", "der strauß"]
+    lessons = [x for x in placeholders.lessons(source, target) if x.line >= 5]
+    assert [lesson.line for lesson in lessons] == [5] * 3
+    for _, english, german in lessons:
+        name, number = placeholders.ANY.findall(english)
+        assert (name in placeholders.NAMES, number in placeholders.NUMBERS) == (True, True)
+        assert english == f"the dog {name} &#91; {number} , 3"
+        assert german == f"{number} {name} &#91; drei"
+
+
+def test_a_lost_name_is_named_and_a_stray_placeholder_dropped(capsys):
+    piece = typed.Piece(0, "Al meets Bo.", "ⓐ meets ⓑ .", {"ⓐ": "Al", "ⓑ": "Bo"})
+    assert typed.as_lines([piece], ["Ⓐ trifft ihnⓒ."], 1, 7) == ["Al trifft ihn."]
+    assert capsys.readouterr().err == "line 7: the translation lacks Bo\n"
