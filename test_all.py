@@ -1245,12 +1245,18 @@ def test_what_conversion_changed_by_hand(tmp_path):
     assert found == {"distractors removed": 50, "clue kept": 0, "named kept": 100}
 
 
-def test_the_strength_sweep_runs_when_shortened(diffusion, tmp_path, monkeypatch, capsys):
+def test_the_strength_sweep_runs_when_shortened(
+    diffusion, few_scenes, tmp_path, monkeypatch, capsys
+):
+    folder = shutil.copytree(few_scenes["data"], tmp_path / "scenes")
+    (folder / "images").symlink_to(few_scenes["images"])
+    monkeypatch.setattr(demos, "folder", lambda name: folder)
     monkeypatch.setattr(strength, "STRENGTHS", (0.5,))
     monkeypatch.setattr(strength, "TRANSLATOR", {"epochs": 1, "layers": 1, "beam": 1})
     monkeypatch.setattr(diffusion_images, "train", lambda out: None)
-    fast = replace(diffusion_images.DEMO, steps=2, guidance=1, batch=600)
-    monkeypatch.setitem(diffusion_images.Config.presets, "demo", fast)
+    monkeypatch.setitem(
+        diffusion_images.Config.presets, "demo", replace(diffusion_images.DEMO, steps=2)
+    )
     strength.main(tmp_path, Path(diffusion.out), seeds=1)
     assert re.search(r"original .*\| 0.0 +\| 100.0 +\| 100.0", capsys.readouterr().out)
     assert Image.open(tmp_path / "strength.png").width > 600

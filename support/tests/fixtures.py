@@ -179,3 +179,14 @@ def format_1(tmp_path, monkeypatch, float32):
             record.pop(digest, None)
         file.write_text(json.dumps(record))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def format_2(format_1):
+    """And format-2/ holds those of release 0.3.0, on the same text and frozen models."""
+    with tarfile.open(ROOT / "fixtures/format-2/runs.tar.xz") as archive:
+        archive.extractall(filter="data")
+    file = Path("format-2/unfinished/rdegan-quick/config.json")
+    record = json.loads(file.read_text())
+    del record["contents"]["recipes"]
+    file.write_text(json.dumps(record))

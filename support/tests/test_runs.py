@@ -217,7 +217,11 @@ def test_unfinished_runs_of_format_1_resume_to_the_same_losses(format_1, module,
         changes["data"] = "text"
         changes["images"] = demos.folder("scenes") / "images" if preset == "demo" else ""
     module.train(preset, **changes)
-    lines = files.read_lines(Path(changes["out"], "metrics.jsonl"))
+    assert_same_losses(changes["out"], recorded)
+
+
+def assert_same_losses(run, recorded):
+    lines = files.read_lines(Path(run, "metrics.jsonl"))
     assert len(lines) == len(recorded["losses"])
     for line, then in zip(lines, recorded["losses"]):
         then.pop("loss", None)  # the translator logged its training loss without smoothing
@@ -225,3 +229,22 @@ def test_unfinished_runs_of_format_1_resume_to_the_same_losses(format_1, module,
         assert {key: json.loads(line)[key] for key in then} == pytest.approx(
             then, rel=5e-3, abs=2e-3
         )
+
+
+# Format 2
+
+
+def test_finished_runs_of_format_2_give_the_same_outputs(format_2):
+    translation = mnmt.load("format-2/mnmt-quick").translate("A red circle.")
+    assert translation == Path("format-2/translation.txt").read_text()
+    image = rdegan.load("format-2/rdegan-quick").generate("shape.png", text="tomato stew")
+    assert pixel_gap(image, "format-2/generated.png") <= 2
+
+
+@pytest.mark.skipif(not ON_CPU, reason="a GPU draws other random numbers")
+@pytest.mark.parametrize("module", [rdegan, mnmt], ids=lambda module: module.__name__)
+def test_unfinished_runs_of_format_2_resume_to_the_same_losses(format_2, module):
+    name = f"{module.__name__}-quick"
+    recorded = json.loads(Path("format-2/losses.json").read_text())[name]
+    module.train("quick", **recorded["changes"], out=f"format-2/unfinished/{name}")
+    assert_same_losses(f"format-2/unfinished/{name}", recorded)
