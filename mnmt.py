@@ -95,7 +95,7 @@ class Additions:
 
     pre_norm: bool = False  # normalise before each sublayer, not after it
     optimiser: Literal["adam", "muon"] = "adam"  # muon orthogonalises the matrices' updates
-    decay: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"  # linear: to 0 at the last epoch
+    decay: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"  # linear: to 0 at the end
     weight_decay: float = 0.0  # decoupled, on the matrices
     both_ways: float = 0.0  # the first share of the epochs also translates target to source
     r_drop: float = 0.0  # the weight of agreement between two dropout passes; doubles the work
@@ -455,7 +455,9 @@ def learning_rate(cfg: Config, update: int, done: float) -> float:
     rising = 1e-7 + (cfg.lr - 1e-7) * update / cfg.warmup
     if cfg.decay == "inverse_sqrt":
         return min(rising, cfg.lr * math.sqrt(cfg.warmup / update))
-    return min(rising, cfg.lr, cfg.lr * (1 - done) / 0.6)  # an addition
+    if cfg.updates:  # an addition from here on: the rate reaches 0 at the nearer limit
+        done = min(1, max(done, update / cfg.updates))
+    return min(rising, cfg.lr, cfg.lr * (1 - done) / 0.6)
 
 
 def make_optimisers(model: Model) -> dict[str, torch.optim.Optimizer]:
@@ -713,6 +715,8 @@ def with_placeholders(
 ) -> tuple[data.Sentences, data.Photos]:
     """Some pairs a second time, with a placeholder for a name or a number on both sides."""
     lessons = list(placeholders.lessons(text.source, text.target))
+    if len(lessons) < placeholders.FEWEST_LESSONS:
+        return text, found
     source = text.source + [lesson.source for lesson in lessons]
     target = text.target + [lesson.target for lesson in lessons]
     own_photos = [found[lesson.line] for lesson in lessons] if found else []

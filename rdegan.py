@@ -104,12 +104,12 @@ class Additions:
     map_channels: int = 0  # narrow the shape map to this many channels
     shape_noise: float = 0.0  # added to the shape in training, so that G relies on the meaning
     w_pixel: float = 0.0  # the weight of MUNIT's pixel L1
-    judge_swaps: bool = False  # D also sees the swap G(V1, S2)
-    judge_meaning: bool = False  # stage 2's discriminator is conditioned on the recipe
+    judge_swaps: bool = False  # D also sees the swap G(V1, S2); a backbone's D always does
+    judge_meaning: bool = False  # stage 2's D is told the recipe; a backbone's D always is
     average_generated: bool = False  # eq. 4 averages its generated terms, where the paper adds
     augment: bool = False  # shift and mirror the training photos
     map_lr_factor: float = 1.0  # stage 2 learns at this many times gan_lr
-    backbone: str = ""  # a frozen ResNet. With one, stage 2 repaints only the food
+    backbone: str = ""  # a frozen ResNet. With one, stage 2 repaints only the food, with its own D
     neighbours: int = 0  # before drawing, blend a meaning with so many training photos' near it
     least_steps: int = 0  # in an epoch of stage 2, unless --limit is given
 

@@ -800,6 +800,9 @@ def test_the_papers_size_and_schedule():
     assert rates == pytest.approx([2.5e-3, 5e-3, 2.5e-3], rel=1e-4)
     rates = [mnmt.learning_rate(mnmt.QUICK, 999, done) for done in (0.4, 0.7)]
     assert rates == pytest.approx([7e-3, 3.5e-3])
+    linear = replace(mnmt.PAPER, decay="linear")
+    rates = [mnmt.learning_rate(linear, update, 0.05) for update in (5600, 8020)]
+    assert rates == pytest.approx([2.5e-3, 0])
 
 
 def test_the_transformer_equals_marian():
@@ -953,6 +956,8 @@ def test_unseen_names_and_numbers_come_through(tmp_path, capsys):
     assert found == [*expected, "Ein Mann sieht einen Hund."]
     assert not capsys.readouterr().err
     assert evidence.copying(tmp_path / "run")["sentences"] == 100
+    too_little = data.read_parallel(tmp_path / "text", "en", "de")["val"]
+    assert mnmt.with_placeholders(too_little, []) == (too_little, [])
 
 
 def test_translate_gives_a_line_for_each_line_and_photo(demo_translator, tmp_path, run):

@@ -35,7 +35,8 @@ LADDER: dict[str, Row] = {
     "generation": {"first_shape": "none", "w_reconstruction": 0, "map_epochs": 0},  # as ACME
     "disentangling": {},
 }
-CLAIM: Row = {"batch": 16, "channels": 32, "epochs": 40, "map_epochs": 0}
+# 250 training recipes and 1,760 steps, which leave the triplet loss alone well short of 100
+CLAIM: Row = {"limit": 550, "batch": 16, "channels": 32, "epochs": 110, "map_epochs": 0}
 
 
 def over_seeds(names: Sequence[str], seeds: int, scores_of: Callable[[str, int], Row]) -> Row:
@@ -81,10 +82,11 @@ def claim(out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> Row:
     Stage 2 cannot change retrieval, so it is left out, and stage 1 draws every pair of a batch.
     """
     base = replace(rdegan.DEMO, **CLAIM)
+    rows = LADDER | {"disentangling-map": {"first_shape": "map"}}  # which learns to draw sooner
     results = {}
     for name in ("dishes-one-photo", "dishes-biased"):
         on_this_set = replace(base, data=str(demos.folder(name)))
-        results[name] = ladder(on_this_set, LADDER, out / name, only, seeds)
+        results[name] = ladder(on_this_set, rows, out / name, only, seeds)
     return results
 
 

@@ -20,6 +20,7 @@ CAPITALISED = regex.compile(  # also d'Arc, O'Neil and Jean-Luc, but without a f
 )
 CAPITALISED_RUN = regex.compile(rf"{CAPITALISED.pattern}(?: {CAPITALISED.pattern})*")
 COMMON = 5  # a word that training holds this often is translated; a rarer one may be a name
+FEWEST_LESSONS = 200  # half-learnt placeholders would lose more names than they save
 SUBJECTS = 0.1  # the share of the commonest opening, such as "a man", that becomes a name
 
 
