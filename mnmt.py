@@ -143,6 +143,7 @@ PAPER = Config()
 QUICK = replace(
     PAPER,
     preset="quick",
+    merges=4000,
     encoder="facebook/dinov2-small",
     dropout=0.15,
     lr=7e-3,
@@ -152,6 +153,7 @@ QUICK = replace(
     updates=0,
     patience=0,
     average=5,
+    length_penalty=1.2,
     pre_norm=True,
     optimiser="muon",
     decay="linear",
@@ -163,6 +165,7 @@ QUICK = replace(
 DEMO = replace(
     QUICK,
     preset="demo",
+    merges=PAPER.merges,
     layers=2,
     width=64,
     feed_forward=128,
@@ -172,6 +175,7 @@ DEMO = replace(
     batch_tokens=1024,
     epochs=16,
     average=2,
+    length_penalty=PAPER.length_penalty,
     both_ways=0.0,
     copying=False,
 )
@@ -723,6 +727,17 @@ def with_placeholders(
     return replace(text, source=source, target=target), found + own_photos
 
 
+@torch.no_grad()
+def likeliest(model: Model, corpus: Corpus) -> int:
+    """The line whose target the model finds likeliest. They all have the same length."""
+    losses = []
+    for line in range(len(corpus.target)):
+        source, target = corpus.tensors([line])
+        hidden = model(source, target, corpus.photos([line]))
+        losses.append(output_loss(hidden, model.embedding.weight, target, 0.0))
+    return int(torch.stack(losses).argmin())
+
+
 def second_pass_loss(
     model: Model, first: Tensor, source: Tensor, target: Tensor, with_photos: Sequence[PhotoGroup]
 ) -> Tensor:
@@ -894,8 +909,23 @@ class Translator:
         source = [piece.tokenised for piece in pieces]
         own_photos = [found[piece.line] for piece in pieces] if found else ()
         outputs = self.decode(self.inputs.corpus(source, source, own_photos))
+        for place, piece in enumerate(pieces):
+            photo = found[piece.line] if found else None
+            outputs[place] = self.put_back(piece, outputs[place], photo, first_line)
         readable = [typed.readable(output, self.cfg.tgt, self.words.casing) for output in outputs]
         return typed.as_lines(pieces, readable, len(lines), first_line)
+
+    def put_back(
+        self, piece: typed.Piece, output: str, photo: Photo | None, first_line: int
+    ) -> str:
+        """A placeholder that the search left out goes where the model finds it likeliest."""
+        for lost in [placeholder for placeholder in piece.held if placeholder not in output]:
+            note(f"line {first_line + piece.line}: check the place of {piece.held[lost]}")
+            words = output.split()
+            ways = [" ".join([*words[:n], lost, *words[n:]]) for n in range(len(words) + 1)]
+            corpus = self.inputs.corpus([piece.tokenised] * len(ways), ways, [photo] * len(ways))
+            output = ways[likeliest(self.model, corpus)]
+        return output
 
     def require_sight(self, photos_given: bool) -> None:
         if photos_given and not self.model.patch_width:

@@ -934,7 +934,7 @@ def test_lines_as_people_type_them(demo_translator, capsys):
     assert len(repr(demo_translator)) < 200
 
 
-def test_unseen_names_and_numbers_come_through(tmp_path, capsys):
+def test_unseen_names_and_numbers_come_through(tmp_path, capsys, monkeypatch):
     rng = random.Random(0)
     verbs = {"sees": "sieht", "calls": "ruft", "paints": "malt"}
     for split, count in {"train": 900, "val": 4}.items():
@@ -955,7 +955,12 @@ def test_unseen_names_and_numbers_come_through(tmp_path, capsys):
     found = mnmt.load(tmp_path / "run").translate(lines)
     assert found == [*expected, "Ein Mann sieht einen Hund."]
     assert not capsys.readouterr().err
-    assert evidence.copying(tmp_path / "run")["sentences"] == 100
+
+    monkeypatch.setattr(mnmt.Translator, "decode", lambda *args: ["ein mann malt hunde ."])
+    assert (
+        mnmt.load(tmp_path / "run").translate("A man paints 88 dogs.") == "Ein Mann malt 88 Hunde."
+    )
+    assert "line 1: check the place of 88" in capsys.readouterr().err
     too_little = data.read_parallel(tmp_path / "text", "en", "de")["val"]
     assert mnmt.with_placeholders(too_little, []) == (too_little, [])
 

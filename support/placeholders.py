@@ -14,6 +14,7 @@ NAMES = "ⓐⓑⓒⓓⓔⓕ"
 NUMBERS = "ⓦⓧⓨⓩ"
 ANY = regex.compile(f"[{NAMES}{NUMBERS}]", regex.IGNORECASE)  # Ⓐ opens a sentence
 NUMBER = regex.compile(r"(?<![\w#])\d+(?:[.,:/]\d+)*")
+ORDINAL_ENDING = regex.compile(r"(?<=\b\d+)(?:st|nd|rd|th)\b")
 WORD = regex.compile(r"\p{L}+")
 CAPITALISED = regex.compile(  # also d'Arc, O'Neil and Jean-Luc, but without a final 's
     r"(?<!\w)(?:\p{Ll}{1,2}['’-])?\p{Lu}\w*(?:['’](?!s\b)\w+|-\p{Lu}\w*)*"
@@ -104,6 +105,8 @@ def hide(
     if language != "de":  # where every noun has a capital
         pattern = CAPITALISED_RUN if has_lowercase_word else CAPITALISED
         sentence = pattern.sub(hold_name, sentence)
+    if language == "en" and numbers:  # the model would garble what is left of "93rd"
+        sentence = ORDINAL_ENDING.sub("", sentence)
     sentence = NUMBER.sub(lambda match: hold(match[0], numbers or names), sentence)
     return sentence, held
 

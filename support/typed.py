@@ -76,13 +76,12 @@ def readable(output: str, language: str, casing: dict[str, str]) -> str:
 def as_lines(
     found: Sequence[Piece], translations: Sequence[str], count: int, first_line: int
 ) -> list[str]:
-    """One line for each line. A name or a number that was lost on the way is named."""
+    """One line for each line. A number that was changed on the way is named."""
     lines: list[list[str]] = [[] for _ in range(count)]
     for piece, translation in zip(found, translations):
         output = placeholders.restore(translation, piece.held) if piece.tokenised else piece.typed
         lines[piece.line].append(output)
         kept = DIGITS.findall(output)
-        lost = [text for mark, text in piece.held.items() if mark not in translation.lower()]
-        if lost := lost or [x for x in DIGITS.findall(piece.typed) if x not in kept]:
-            note(f"line {first_line + piece.line}: the translation lacks {listed(lost)}")
+        if lost := [x for x in DIGITS.findall(piece.typed) if x not in kept]:
+            note(f"line {first_line + piece.line}: the translation lacks the number {listed(lost)}")
     return [" ".join(sentences) for sentences in lines]

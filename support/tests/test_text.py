@@ -215,7 +215,11 @@ def test_only_what_both_sides_hold_once_becomes_a_lesson():
         assert german == f"{number} {name} &#91; drei"
 
 
-def test_a_lost_name_is_named_and_a_stray_placeholder_dropped(capsys):
-    piece = typed.Piece(0, "Al meets Bo.", "ⓐ meets ⓑ .", {"ⓐ": "Al", "ⓑ": "Bo"})
-    assert typed.as_lines([piece], ["Ⓐ trifft ihnⓒ."], 1, 7) == ["Al trifft ihn."]
-    assert capsys.readouterr().err == "line 7: the translation lacks Bo\n"
+def test_a_changed_number_is_named_and_a_stray_placeholder_dropped(capsys):
+    piece = typed.Piece(0, "Al meets 47.", "ⓐ meets 47 .", {"ⓐ": "Al"})
+    assert typed.as_lines([piece], ["Ⓐ trifft 44ⓒ."], 1, 7) == ["Al trifft 44."]
+    assert capsys.readouterr().err == "line 7: the translation lacks the number 47\n"
+
+
+def test_an_english_ordinal_goes_in_as_its_number():
+    assert placeholders.hide("the 93rd dog", COMMON, LEARNT, "en") == ("the ⓦ dog", {"ⓦ": "93"})
