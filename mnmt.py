@@ -143,7 +143,6 @@ PAPER = Config()
 QUICK = replace(
     PAPER,
     preset="quick",
-    merges=4000,
     encoder="facebook/dinov2-small",
     dropout=0.15,
     lr=7e-3,
@@ -153,7 +152,6 @@ QUICK = replace(
     updates=0,
     patience=0,
     average=5,
-    length_penalty=1.2,
     pre_norm=True,
     optimiser="muon",
     decay="linear",
@@ -165,7 +163,6 @@ QUICK = replace(
 DEMO = replace(
     QUICK,
     preset="demo",
-    merges=PAPER.merges,
     layers=2,
     width=64,
     feed_forward=128,
@@ -175,7 +172,6 @@ DEMO = replace(
     batch_tokens=1024,
     epochs=16,
     average=2,
-    length_penalty=PAPER.length_penalty,
     both_ways=0.0,
     copying=False,
 )

@@ -31,7 +31,7 @@ import diffusion_images
 import evaluate
 import mnmt
 import rdegan
-from bench import evidence, gpu, peers, plain, strength
+from bench import gpu, peers, plain, strength
 from support import checkpoints, demos, devices, dishes, encoders, files, runs, scenes
 from support.tests.fixtures import (
     ON_CPU,

@@ -136,8 +136,9 @@ def photos(
         for ending, lines in (sides | {"images": text.image_names}).items():
             if any(found):
                 files.write_lines(out / f"text/{split}.{ending}", itertools.compress(lines, found))
-    smaller: Row = {"batch_tokens": 2048, "both_ways": 0, "epochs": 16}
-    base = replace(mnmt.QUICK, **smaller, copying=False, length_penalty=mnmt.PAPER.length_penalty)
+    base = replace(
+        mnmt.QUICK, merges=4000, batch_tokens=2048, both_ways=0, epochs=16, copying=False
+    )
     rows: dict[str, Row] = {
         "plain-text": {},
         "plain-photos": {"images": images},

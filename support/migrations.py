@@ -28,7 +28,6 @@ RDEGAN_PRESETS_THEN: dict[str, Row] = {  # the values that have changed since
     },
 }
 MNMT_THEN = {"fast_dropout": True, "copying": False}
-MNMT_PRESETS_THEN = {"merges": 10_000, "length_penalty": 0.8}
 CONTENTS = ("recipes", "text", "photos", "contents", "weights", "converting")
 
 
@@ -49,8 +48,6 @@ def folder_record(record: Row) -> Row:
     preset_values = settings_then(record)
     if "w_triplet" in record:
         preset_values = preset_values | RDEGAN_PRESETS_THEN.get(record["preset"], {})
-    if "merges" in record:
-        preset_values = preset_values | MNMT_PRESETS_THEN
     bookkeeping = {"format": 1, "code": "", "contents": contents, "preset values": preset_values}
     return settings_then(record) | settings | bookkeeping
 
