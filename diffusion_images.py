@@ -120,6 +120,7 @@ class Training(settings.Settings):
     batch: int = 64  # images in an update
     lr: float = 2e-3  # peak learning rate
     uncaptioned: float = 0.1  # the share of captions blanked: what guidance steers away from
+    whiten: bool = False  # give colour as much of the latents' variance as brightness has
 
     def __post_init__(self) -> None:
         self.require(positive="size width vae_epochs epochs batch lr", shares="uncaptioned")
@@ -301,6 +302,29 @@ class LatentDiffusion(nn.Module):
         return F.mse_loss(self.unet(z_t, t, caption).sample, noise)
 
 
+@torch.no_grad()
+def whiten_latents(vae: diffusers.AutoencoderKL, latents: Tensor) -> None:
+    """Fold z ← W (z - μ) into the encoder's last 1 x 1 convolution, and undo it in the decoder.
+
+    Left alone, a small VAE keeps colour in directions so faint that the first noise erases it.
+    """
+    samples = latents.movedim(1, 0).flatten(1)  # (4, samples)
+    mean = samples.mean(1)
+    variances, directions = torch.linalg.eigh(samples.cov())
+    W = (directions / (variances + 0.01 * variances.mean()).sqrt()).T  # an unused one stays faint
+
+    to_mean, to_log_variance = vae.quant_conv.weight[:, :, 0, 0].chunk(2)
+    mean_bias, log_variance_bias = vae.quant_conv.bias.chunk(2)
+    to_mean.copy_(W @ to_mean)
+    mean_bias.copy_(W @ (mean_bias - mean))
+    to_log_variance.zero_()  # from here on, a photo's latent is its mean
+    log_variance_bias.fill_(-20)
+
+    from_latent = vae.post_quant_conv.weight[:, :, 0, 0]
+    vae.post_quant_conv.bias += from_latent @ mean
+    from_latent.copy_(from_latent @ W.inverse())
+
+
 def learning_rate(cfg: Training, done: float) -> float:
     """A short warm-up, then a cosine."""
     return cfg.lr * min(done / 0.03, (1 + math.cos(math.pi * done)) / 2)
@@ -341,11 +365,17 @@ def fit(
 
     descend("autoencoder", cfg.vae_epochs, vae_batch_loss)
 
+    @torch.no_grad()
+    def all_latents() -> Tensor:
+        parts = (images[start : start + 64].float() for start in range(0, len(paths), 64))
+        return torch.cat([model.vae.encode(part).latent_dist.mean for part in parts])
+
+    if cfg.whiten and run.history[-1]["stage"] == "autoencoder":  # a later checkpoint has it
+        whiten_latents(model.vae, all_latents())
+
     # From here on the VAE gets no gradient, so it stays fixed and each photo is encoded once. Its
     # latents hardly vary about their means. They are scaled to unit variance, like the noise.
-    with torch.no_grad():
-        parts = (images[start : start + 64].float() for start in range(0, len(paths), 64))
-        latents = torch.cat([model.vae.encode(part).latent_dist.mean for part in parts])
+    latents = all_latents()
     model.vae.register_to_config(scaling_factor=1 / float(latents.std()))
     latents *= model.vae.config.scaling_factor
 

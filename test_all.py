@@ -1035,7 +1035,7 @@ ROUNDING = 1 if ON_CPU else 8  # levels of 255
 def diffusion(tmp_path_factory, few_scenes):
     out = tmp_path_factory.mktemp("diffusion")
     cfg = diffusion_images.Training(
-        **few_scenes, out=out, width=16, vae_epochs=2, epochs=2, batch=32
+        **few_scenes, out=out, width=16, vae_epochs=2, epochs=2, batch=32, whiten=True
     )
     diffusion_images.train(cfg)
     return cfg
@@ -1067,6 +1067,20 @@ def test_eq_6(diffusion):
     model.unet.forward = off_by_a_half
     loss = model.diffusion_loss(z, torch.zeros(3, 2, dtype=torch.long))
     assert loss.item() == pytest.approx(0.25, abs=1e-3)
+
+
+@torch.no_grad()
+def test_whitening_evens_out_the_latents_and_changes_no_picture(diffusion):
+    vae = diffusion_images.LatentDiffusion(diffusion, diffusion_images.learn_tokenizer(["a"])).vae
+    images = torch.randn(16, 3, 32, 32)
+    before = vae.encode(images).latent_dist.mean
+    decoded = vae.decode(before).sample
+    diffusion_images.whiten_latents(vae, before)
+    after = vae.encode(images).latent_dist.sample()
+    assert torch.allclose(vae.decode(after).sample, decoded, atol=5e-3)
+    samples = after.movedim(1, 0).flatten(1)
+    assert samples.mean(1).abs().max() < 1e-3
+    assert torch.allclose(samples.cov(), torch.eye(4), atol=0.3)
 
 
 def test_diffusion_training_resumes_to_the_same_weights(diffusion, tmp_path):
@@ -1263,11 +1277,12 @@ def test_the_strength_sweep_runs_when_shortened(
     monkeypatch.setattr(demos, "folder", lambda name: folder)
     monkeypatch.setattr(strength, "STRENGTHS", (0.5,))
     monkeypatch.setattr(strength, "TRANSLATOR", {"epochs": 1, "layers": 1, "beam": 1})
-    monkeypatch.setattr(diffusion_images, "train", lambda out: None)
+    shutil.copytree(diffusion.out, tmp_path / "diffusion")
+    monkeypatch.setattr(diffusion_images, "train", lambda **settings: None)
     monkeypatch.setitem(
         diffusion_images.Config.presets, "demo", replace(diffusion_images.DEMO, steps=2)
     )
-    strength.main(tmp_path, Path(diffusion.out), seeds=1)
+    strength.main(tmp_path, seeds=1)
     assert re.search(r"original .*\| 0.0 +\| 100.0 +\| 100.0", capsys.readouterr().out)
     assert Image.open(tmp_path / "strength.png").width > 600
 

@@ -1,8 +1,8 @@
 """Does converting a photo help the translator? A sweep over `strength`, on the crowded scenes.
 
-python -m bench.strength --out DIR [--model runs/diffusion] [--seeds 3] [--split val]
+python -m bench.strength --out DIR [--seeds 3] [--split val]
 
-The small diffusion model is trained first, unless it is there already. The same command resumes.
+It trains a small diffusion model first. The same command resumes.
 """
 
 import statistics
@@ -18,6 +18,8 @@ from support import demos, figures, scenes
 from support.console import Row, render
 
 STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8)
+DIFFUSION: Row = {"whiten": True, "epochs": 60}
+GUIDANCE = 2.0  # at the paper's 7.5, a model this small spoils the named objects too
 TRANSLATOR: Row = {"epochs": 60, "batch_tokens": 512}  # chosen on the original photos alone
 PANELS = {
     "distractors removed": "Distractors removed, %",
@@ -27,13 +29,14 @@ PANELS = {
 }
 
 
-def drawn_for(system: str, seed: int, model: Path, out: Path) -> Path:
+def drawn_for(system: str, seed: int, out: Path) -> Path:
     """The folder of a system's images."""
     folder = demos.folder("scenes-crowded")
     if system == "original":
         return folder / "images"
     images = out / f"images/{system}-{seed}"
-    settings: Row = {"data": folder, "model": model, "seed": seed, "out": images}
+    settings: Row = {"data": folder, "model": out / "diffusion", "seed": seed, "out": images}
+    settings["guidance"] = GUIDANCE
     if system == "generated":
         diffusion_images.generate("demo", **settings)
     else:
@@ -42,10 +45,10 @@ def drawn_for(system: str, seed: int, model: Path, out: Path) -> Path:
     return images
 
 
-def scores_of(system: str, seed: int, model: Path, split: str, out: Path) -> Row:
+def scores_of(system: str, seed: int, split: str, out: Path) -> Row:
     """Each seed draws its own images, and trains its own translator on them."""
     folder = demos.folder("scenes-crowded")
-    images = "" if system == "text only" else drawn_for(system, seed, model, out)
+    images = "" if system == "text only" else drawn_for(system, seed, out)
     run = out / f"translators/{system}-{seed}"
     results = mnmt.train("demo", **TRANSLATOR, data=folder, images=images, seed=seed, out=run)
     (row,) = [row for row in results["scores"] if row["split"] == split]
@@ -70,19 +73,15 @@ def draw_figure(scores: dict[str, list[Row]], path: Path) -> None:
                 if values := [row[score] for row in scores[system] if score in row]:
                     axis.axhline(statistics.mean(values), color="k", linestyle=style, label=system)
             axis.set(title=title, xlabel="strength", xticks=STRENGTHS, ylim=(-3, 103))
-        axes[0, -1].legend()
+        axes[0, 0].legend(*axes[0, -1].get_legend_handles_labels(), loc="lower right")
 
 
-def main(
-    out: Path, model: Path = Path(diffusion_images.DEMO.model), seeds: int = 3, split: str = "test"
-) -> None:
-    diffusion_images.train(out=model)
+def main(out: Path, seeds: int = 3, split: str = "test") -> None:
+    diffusion_images.train(**DIFFUSION, out=out / "diffusion")
     systems = ["text only", "original", "generated", *(f"strength {x}" for x in STRENGTHS)]
     scores = {}
     for system in systems:
-        scores[system] = [
-            scores_of(system, seed, model, split, out) for seed in range(1, seeds + 1)
-        ]
+        scores[system] = [scores_of(system, seed, split, out) for seed in range(1, seeds + 1)]
     draw_figure(scores, out / "strength.png")
     print(render(over_seeds(systems, seeds, lambda system, seed: scores[system][seed - 1])))
 
