@@ -82,10 +82,12 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         to_hidden = []
         to_embedding = torch.zeros_like(embedding)
         chunk = len(target) if hidden.is_cuda else 512
-        for h, words in zip(rows.split(chunk), target[:, None].split(chunk)):
-            p = (h @ weight.T).softmax(1, dtype=h.dtype)  # (chunk, vocabulary)
-            likelihood = p.gather(1, words).float()
-            error = p.scatter_(1, words, (likelihood - (1 - smoothing)).to(p.dtype))
+        for h, words in zip(rows.split(chunk), target.split(chunk)):
+            error = (h @ weight.T).softmax(1, dtype=h.dtype)  # p so far: (chunk, vocabulary)
+            each = torch.arange(len(words), device=words.device)
+            likelihood = error[each, words].float()
+            # Not by scatter_, which on a CPU copies all of a bfloat16 matrix, twice
+            error[each, words] = (likelihood - (1 - smoothing)).to(error.dtype)
             likelihoods.append(likelihood)
             to_hidden.append(error @ weight)
             to_embedding += error.T @ h
@@ -95,7 +97,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(
             (torch.cat(to_hidden) - smoothing * mean_word) * real / count, to_embedding / count
         )
-        surprise = -(torch.cat(likelihoods).clamp_min(1e-30).log() * real).sum()
+        surprise = -(torch.cat(likelihoods).clamp_min(1e-30).log() * real[:, 0]).sum()
         lead_over_mean_logit = (rows * (embedding[target] - mean_word)).sum()
         return (surprise + smoothing * lead_over_mean_logit) / count
 
