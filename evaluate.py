@@ -7,12 +7,13 @@ python evaluate.py compare RUN...                     runs in one table, grouped
 python evaluate.py clipscore CAPTIONS IMAGES          how well images fit their captions
 """
 
+from __future__ import annotations
+
 import signal
 
 if __name__ == "__main__":  # Ctrl-C during the imports ends quietly
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-import importlib
 import itertools
 import math
 import re
@@ -21,21 +22,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import ArrayLike
-from PIL import Image
-
 if TYPE_CHECKING or not __package__:
-    import data
-    from support import cli, files, moses, photos, runs, words
+    from support import cli, files, lazy, moses, words
     from support.console import InputError, Row, first_line, note, progress
 else:
-    from . import data
-    from .support import cli, files, moses, photos, runs, words
+    from .support import cli, files, lazy, moses, words
     from .support.console import InputError, Row, first_line, note, progress
 
 if TYPE_CHECKING:
-    from support.encoders import Encoder
+    import numpy as np
+    from numpy.typing import ArrayLike
+    from PIL import Image
+
+    import data
+    from support import encoders, photos, runs
+else:  # imported on first use, so that a brief score starts at once
+    np = lazy.Module("numpy")
+    Image = lazy.Module("PIL.Image")
+    data = lazy.Module("..data" if __package__ else "data")
+    encoders = lazy.Module(".encoders")
+    photos = lazy.Module(".photos")
+    runs = lazy.Module(".runs")
 
 INCEPTION = "timm/inception_v3.tv_in1k"
 CLIP = "openai/clip-vit-base-patch32"
@@ -131,18 +138,12 @@ def frechet_distance(first: ArrayLike, second: ArrayLike) -> float:
     return max(0.0, float(gap @ gap + sigma_a.trace() + sigma_b.trace() - 2 * trace_of_root))
 
 
-def load_encoder(name: str, exact: bool = False) -> "Encoder":
-    """torch takes seconds to import, so the other scores go without it."""
-    encoders = importlib.import_module(".encoders", cli.__package__)
-    return encoders.Encoder(name, exact)
-
-
-def fid_features(encoder: "Encoder", images: Sequence[photos.Photo]) -> np.ndarray:
+def fid_features(encoder: encoders.Encoder, images: Sequence[photos.Photo]) -> np.ndarray:
     parts = progress(files.batched(images, 16), "FID")
     return np.concatenate([encoder.patches(part).float().mean(1).cpu() for part in parts])
 
 
-def photo_vectors(encoder: "Encoder", images: Sequence[photos.Photo]) -> np.ndarray:
+def photo_vectors(encoder: encoders.Encoder, images: Sequence[photos.Photo]) -> np.ndarray:
     parts = progress(files.batched(images, 8), "Judging")
     return np.concatenate([encoder.photos(part).cpu() for part in parts])
 
@@ -171,7 +172,7 @@ def layout_kept(swaps: Sequence[Image.Image], shapes: Sequence[Image.Image]) -> 
 
 
 def naming_scores(
-    judge: "Encoder",
+    judge: encoders.Encoder,
     titles: Sequence[str],
     real: Sequence[Image.Image],
     swaps: dict[str, list[Image.Image]],
@@ -203,15 +204,17 @@ def clip_score(caption: ArrayLike, image: ArrayLike) -> np.ndarray:
     return 2.5 * np.maximum(cosine, 0)
 
 
-def clip_model(name: str) -> "Encoder":
+def clip_model(name: str) -> encoders.Encoder:
     """In float32, as the scores that others publish are."""
-    encoder = load_encoder(name, exact=True)
+    encoder = encoders.Encoder(name, exact=True)
     if not encoder.two_towers:
         raise InputError(f"{name} is not a CLIP-like model: it does not read both text and images")
     return encoder
 
 
-def mean_clip_score(encoder: "Encoder", captions: Sequence[str], found: data.Photos) -> float:
+def mean_clip_score(
+    encoder: encoders.Encoder, captions: Sequence[str], found: data.Photos
+) -> float:
     """As Hessel et al. 2021 define it, with their prefix, times 100."""
     pairs = [(caption, photo) for caption, photo in zip(captions, found) if caption and photo]
     scores = []
@@ -403,7 +406,7 @@ def fid(first: Path, second: Path, /, model: str = INCEPTION) -> Row:
     sides = [images_in(first), images_in(second)]
     if min(map(len, sides)) < 2:
         raise InputError(f"FID needs at least two images in each of {first} and {second}")
-    encoder = load_encoder(model)
+    encoder = encoders.Encoder(model)
     distance = frechet_distance(fid_features(encoder, sides[0]), fid_features(encoder, sides[1]))
     return {"FID": distance, "images": [len(side) for side in sides], "model": model}
 

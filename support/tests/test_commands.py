@@ -68,6 +68,7 @@ def test_reading_and_bleu_need_no_torch_in_any_locale_or_pipe(tmp_path):
         done = subprocess.run(command, cwd=ROOT, env=ascii_only, capture_output=True)
         assert expected in done.stdout.decode()
         assert b" torch\n" not in done.stderr
+        assert b" numpy.lib\n" not in done.stderr
     reader, writer = os.pipe()
     os.close(reader)
     done = subprocess.run([sys.executable, *args], cwd=ROOT, stdout=writer, stderr=subprocess.PIPE)
