@@ -234,7 +234,7 @@ class Attention(nn.Module):
         scores = (queries * self.head_width**-0.5) @ memory.keys.mT
         if mask is not None:
             scores = scores + mask.to(scores.dtype)
-        mixed = scores.softmax(-1) @ memory.values
+        mixed = twins.softmax(scores) @ memory.values
         return self.out(mixed.transpose(1, 2).reshape(x.shape))  # (batch, words, width)
 
 

@@ -3,6 +3,7 @@
 python -m bench.evidence dishes --out DIR
 python -m bench.evidence claim --out DIR
 python -m bench.evidence recipes --data PATH --out DIR
+python -m bench.evidence additions --data PATH --out DIR
 python -m bench.evidence untrained --data PATH [--split test]
 python -m bench.evidence photos --data MULTI30K --images DIR --out DIR
 python -m bench.evidence copying --run TRANSLATOR
@@ -11,12 +12,14 @@ Finished runs are reused and a killed one resumes, so the same command carries o
 """
 
 import itertools
+import json
 import re
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -24,8 +27,8 @@ import data
 import evaluate
 import mnmt
 import rdegan
-from support import cli, demos, encoders, files
-from support.console import Row
+from support import cli, demos, encoders, files, pixels
+from support.console import Row, note
 
 NO_DRAWING: Row = {"w_generation": 0, "w_disentangle": 0, "w_reconstruction": 0, "w_pixel": 0}
 LADDER: dict[str, Row] = {
@@ -43,6 +46,7 @@ def over_seeds(names: Sequence[str], seeds: int, scores_of: Callable[[str, int],
     table = []
     for name in names:
         runs = [scores_of(name, seed) for seed in range(1, seeds + 1)]
+        note(f"{name}: {json.dumps(runs)}")
         row = {"row": name}
         for score in runs[0]:
             values = [run[score] for run in runs]
@@ -98,6 +102,51 @@ def recipes(data_: cli.DataFlag, out: Path, only: tuple[str, ...] = (), seeds: i
     rows["lstm"] = rows["no-title"] | {"text_encoder": ""} | lstm_sizes
     rows |= {field: NO_DRAWING | {"fields": (field,)} for field in rdegan.FIELDS}
     return ladder(replace(rdegan.QUICK, data=str(data_), score="val"), rows, out, only, seeds)
+
+
+def without(*additions: str) -> dict[str, Row]:
+    """A row with every addition, and one with each of these switched off."""
+    rows = {f"no-{name}": {name: getattr(rdegan.PAPER, name)} for name in additions}
+    return {"all": {}, **rows}
+
+
+def additions(
+    data_: cli.DataFlag, out: Path, limit: int = 3000, epochs: int = 2, seeds: int = 1
+) -> Row:
+    """Each of quick's additions taken away once, on validation. `epochs` is stage 2's length."""
+    base = replace(rdegan.QUICK, data=str(data_), limit=limit, score="val", fid_model="", judge="")
+    retrieving = replace(base, **NO_DRAWING)
+    for_retrieval = without("dropout", "drop_fields", "softness", "hubs")
+    for_pictures = without(
+        "backbone", "map_channels", "shape_noise", "w_pixel", "augment", "map_lr_factor"
+    )
+    pairs = data.by_split(data.read_pairs(data_, limit))["val"][: rdegan.JUDGED]
+    paths = [pair.photos[0] for pair in pairs]
+    shapes = [*paths[1:], paths[0]]
+    judge = encoders.Encoder(rdegan.SIGLIP)
+    titles = judge.text_rows([pair.title.lower() for pair in pairs]).float().numpy()
+
+    def pictures_of(name: str, seed: int) -> Row:
+        """Stage 2 alone, on a stage 1 that drew nothing."""
+        flags = for_pictures[name] | {"seed": seed}
+        channels = flags.get("map_channels", base.map_channels)  # which `init_from` hands down
+        first = out / f"first/{channels}-{seed}"
+        second = out / f"second/{name}-{seed}"
+        rdegan.train(retrieving, map_channels=channels, seed=seed, out=first)
+        rdegan.train(base, **flags, init_from=first, epochs=0, map_epochs=epochs, out=second)
+        run = rdegan.load(second)
+        swaps = run.draw(run.embed_recipes(pairs), shapes)
+        cosines = evaluate.photo_vectors(judge, swaps) @ titles.T
+        own = np.arange(len(pairs))
+        lent = pixels.to_images(pixels.read(shapes, base.size))
+        return {
+            "dish named": evaluate.named(cosines, own),
+            "shape photo's dish named": evaluate.named(cosines, np.roll(own, -1)),
+            "layout kept": evaluate.layout_kept(swaps, lent),
+        }
+
+    retrieval = ladder(retrieving, for_retrieval, out / "retrieval", (), seeds)
+    return {"retrieval": retrieval, "pictures": over_seeds(list(for_pictures), seeds, pictures_of)}
 
 
 def untrained(
@@ -169,4 +218,4 @@ def copying(run: Path) -> Row:
 
 
 if __name__ == "__main__":
-    cli.run(__doc__, dishes, claim, recipes, untrained, photos, copying)
+    cli.run(__doc__, dishes, claim, recipes, additions, untrained, photos, copying)

@@ -66,6 +66,44 @@ def median_ranks(photos: Path, recipes: Path) -> list[float]:
     return [float(np.median(found)) for found in ranks(np.load(photos), np.load(recipes))]
 
 
+def translate(folder: Path, file: Path) -> str:
+    """Typed lines through Moses' rules, subwords and transformers' Marian, and back."""
+    import torch
+    from sacremoses import MosesDetokenizer
+    from tokenizers import Tokenizer
+    from transformers import MarianMTModel
+
+    model: Any = MarianMTModel.from_pretrained(folder)
+    subwords = Tokenizer.from_file(str(folder / "subwords.json"))
+    lines = tokenised(file.read_text(encoding="utf-8").splitlines(), "en")
+    sentences = [torch.tensor([*encoding.ids, 2]) for encoding in subwords.encode_batch(lines)]
+    order = sorted(range(len(lines)), key=lambda line: len(sentences[line]))
+    detokeniser = MosesDetokenizer("de")
+    for start in range(0, len(order), 100):
+        batch = order[start : start + 100]
+        ids = torch.nn.utils.rnn.pad_sequence([sentences[line] for line in batch], True)
+        limits = {"max_new_tokens": 2 * ids.shape[1] + 10, "length_penalty": 0.8}
+        outputs = model.generate(ids, attention_mask=ids != 0, num_beams=5, **limits)
+        for line, text in zip(batch, subwords.decode_batch(outputs.tolist())):
+            lines[line] = detokeniser.detokenize(text.split())
+    return "\n".join(lines)
+
+
+def image_to_image(folder: Path) -> Any:
+    from diffusers import StableDiffusionImg2ImgPipeline
+
+    pipeline: Any = StableDiffusionImg2ImgPipeline.from_pretrained(folder)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def convert(folder: Path, photo: Path, out: Path) -> None:
+    """diffusers' own pipeline, whose defaults are the paper's settings."""
+    from PIL import Image
+
+    image_to_image(folder)("A red circle.", Image.open(photo)).images[0].save(out)
+
+
 if __name__ == "__main__":
     function, *arguments = sys.argv[1:]
     print(globals()[function](*map(Path, arguments)))

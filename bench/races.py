@@ -1,5 +1,6 @@
 """What bench.speed times: the same job by us and by a peer, at equal precision and batching."""
 
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -13,9 +14,11 @@ from unittest import mock
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 import data
+import diffusion_images
 import evaluate
 import mnmt
 import rdegan
@@ -33,6 +36,7 @@ class Options:
     text: str = ""  # the multi30k/dataset repository
     recipes: str = ""  # a JSON Lines file of recipes with photos
     mnmt_run: str = ""  # a finished text-only run without pre-norm: Marian takes its weights
+    diffusion: str = ""  # a pipeline folder, such as diffusion_images.py trains
 
 
 class Race(NamedTuple):
@@ -173,6 +177,8 @@ def translator_steps(options: Options, scratch: Path) -> Iterator[Race]:
     yield Race(
         "quick steps, text only", "ours, literal loss", quick, without_twin("output_loss", quick)
     )
+    plain_softmax = mock.patch.object(twins, "softmax", partial(torch.softmax, dim=-1))(quick)
+    yield Race("quick steps, text only", "ours, plain softmax", quick, plain_softmax)
     plain_dropout = our_steps(replace(mnmt.QUICK, fast_dropout=False), corpus, batches)
     yield Race("quick steps, text only", "ours, plain dropout", quick, plain_dropout)
 
@@ -197,10 +203,45 @@ def translation(options: Options, scratch: Path) -> Iterator[Race]:
             limits = {"max_new_tokens": 2 * ids.shape[1] + 10, "length_penalty": 0.8}
             marian.generate(ids, attention_mask=ids != mnmt.PAD, num_beams=5, **limits)
 
+    marian.save_pretrained(scratch)
+    translator.inputs.subwords.save(str(scratch / "subwords.json"))
     for count in (1, 200):
         corpus = translator.inputs.corpus(source[:count], source[:count])
         ours = partial(translator.decode, corpus)
         yield Race(f"translate {count} sentences", "Marian", ours, partial(theirs, corpus))
+        file = scratch / "typed.txt"
+        files.write_lines(file, [moses.detokenise(line, "en") for line in source[:count]])
+        ours = python("mnmt.py", "translate", "--run", translator.folder.resolve(), "--input", file)
+        script = python("bench/plain.py", "translate", scratch, file)
+        yield Race(f"the translate command, {count} lines", "a Marian script", ours, script)
+
+
+def conversion(options: Options, scratch: Path) -> Iterator[Race]:
+    """Both sides take the paper's 40 steps, in float32."""
+    if not options.diffusion:
+        return
+    folder = Path(options.diffusion).resolve()
+    model = diffusion_images.load(folder)
+    pipeline = plain.image_to_image(folder).to(devices.DEVICE)
+    side = pipeline.unet.config.sample_size * pipeline.vae_scale_factor
+    photo = Image.new("RGB", (side, side), "red")
+    text = "A red circle."
+    for count in (1, 16):
+        jobs = [diffusion_images.Job(str(number), text, photo) for number in range(count)]
+        ours = partial(diffusion_images.draw, model.networks, model.cfg, jobs, 0)
+        theirs = partial(pipeline, [text] * count, [photo] * count)
+        yield Race(f"convert {count} photos", "diffusers' pipeline", ours, theirs)
+
+    file = scratch / "photo.png"
+    photo.save(file)
+    names = (scratch / f"{number}.png" for number in itertools.count())  # none is overwritten
+
+    def command() -> None:
+        flags = ["--model", folder, "--photo", file, "--text", text, "--out", next(names)]
+        python("diffusion_images.py", "convert", *flags)()
+
+    script = python("bench/plain.py", "convert", folder, file, scratch / "theirs.png")
+    yield Race("the convert command, one photo", "a diffusers script", command, script)
 
 
 def dish_steps(cfg: rdegan.Config) -> Iterator[tuple[int, Job]]:
@@ -225,5 +266,6 @@ def demo_steps(options: Options, scratch: Path) -> Iterator[Race]:
 
 
 GROUPS = {
-    group.__name__: group for group in (reading, scores, translator_steps, translation, demo_steps)
+    group.__name__: group
+    for group in (reading, scores, translator_steps, translation, conversion, demo_steps)
 }

@@ -1,6 +1,7 @@
 """Time each job beside its peer, turn by turn in one run.
 
 python -m bench.speed [--only GROUP...] [--text MULTI30K] [--recipes FILE] [--mnmt-run RUN]
+                      [--diffusion FOLDER]
 
 The groups are the functions of bench/races.py. One that lacks its input is named.
 """

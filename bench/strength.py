@@ -77,7 +77,10 @@ def draw_figure(scores: dict[str, list[Row]], path: Path) -> None:
 
 
 def main(out: Path, seeds: int = 3, split: str = "test") -> None:
-    diffusion_images.train(**DIFFUSION, out=out / "diffusion")
+    captioned = demos.folder("scenes-crowded-complete")
+    diffusion_images.train(
+        **DIFFUSION, data=captioned, images=captioned / "images", out=out / "diffusion"
+    )
     systems = ["text only", "original", "generated", *(f"strength {x}" for x in STRENGTHS)]
     scores = {}
     for system in systems:

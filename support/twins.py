@@ -127,6 +127,13 @@ def attend(model: Any, H_text: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]
     return model.mix(values + kept.sum(-1, keepdim=True) * model.value.bias), weights
 
 
+def softmax(scores: Tensor) -> Tensor:
+    """Over the last axis. A CPU is slow along one as short as a sentence, so it goes first."""
+    if scores.is_cpu:
+        return scores.movedim(-1, 0).softmax(0).movedim(0, -1)
+    return scores.softmax(-1)
+
+
 class Upsampling(nn.Sequential):
     """Repeating each pixel 2 x 2 and convolving equals one cheaper, transposed convolution.
 

@@ -43,6 +43,19 @@ def test_the_chunked_loss_equals_the_literal_one(float32):
     assert_same_with_gradients(twin, literal, [hidden, embedding])
 
 
+def test_the_chunked_loss_stays_near_the_literal_one_in_bfloat16(monkeypatch):
+    monkeypatch.setattr(devices, "fast_dtype", lambda: torch.bfloat16)
+    hidden = torch.randn(70, 10, 8, requires_grad=True)
+    embedding = torch.randn(11, 8, requires_grad=True)
+    target = torch.randint(11, (70, 10))
+    results = []
+    for function in (twins.output_loss, mnmt.output_loss.__wrapped__):
+        loss = function(hidden, embedding, target, 0.1)
+        results.append([loss, *torch.autograd.grad(loss, [hidden, embedding])])
+    for ours, literal in zip(*results):
+        assert (ours - literal).norm() < 0.02 * literal.norm()
+
+
 def test_rebracketed_attention_equals_the_literal_one_dropout_included():
     model = mnmt.Model(SMALL, 10, patch_width=6)
     H_text = torch.randn(2, 5, 16, requires_grad=True)
@@ -82,6 +95,14 @@ def test_fused_upsampling_equals_its_layers_however_they_are_set(kernel, mode, p
     twin = functools.partial(twins.Upsampling(*layers), x)
     literal = functools.partial(torch.nn.Sequential(*layers), x)
     assert_same_with_gradients(twin, literal, [x, *convolution.parameters()])
+
+
+def test_softmax_with_its_axis_moved_equals_torchs():
+    scores = torch.randn(3, 2, 5, 7, requires_grad=True)
+    mask = torch.tensor([0.0] * 5 + [-torch.inf] * 2)
+    assert_same_with_gradients(
+        lambda: twins.softmax(scores + mask), lambda: (scores + mask).softmax(-1), [scores]
+    )
 
 
 def test_window_dropout_keeps_the_mean_and_is_not_the_papers():
