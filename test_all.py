@@ -1255,17 +1255,6 @@ def test_the_benchmarks_baselines_do_the_same_job():
     assert np.array_equal(plain.ranks(V, R), evaluate.ranks(V, R))
 
 
-def test_complete_captions_of_crowded_scenes_name_all_that_is_drawn(tmp_path):
-    counts = set()
-    for seed in range(30):
-        image, caption, _ = scenes.scene(random.Random(seed), complete=True, crowded=True)
-        image.save(tmp_path / "scene.png")
-        drawn = sorted(figure for _, figure in scenes.objects_in(tmp_path / "scene.png"))
-        assert drawn == sorted(figure for _, figure in scenes.NAMED.findall(caption))
-        counts.add(len(drawn))
-    assert counts == {1, 2, 3, 4}
-
-
 def test_what_conversion_changed_by_hand(tmp_path):
     def picture(name, *objects):
         image = Image.new("RGB", (32, 32))

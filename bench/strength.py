@@ -19,7 +19,7 @@ from support.console import Row, render
 
 STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8)
 DIFFUSION: Row = {"whiten": True, "epochs": 60}
-GUIDANCE = 2.0  # at the paper's 7.5, a model this small spoils the named objects too
+GUIDANCE = 4.0  # chosen on validation: at 7.5, a model this small spoils the named objects too
 TRANSLATOR: Row = {"epochs": 60, "batch_tokens": 512}  # chosen on the original photos alone
 PANELS = {
     "distractors removed": "Distractors removed, %",
@@ -77,10 +77,7 @@ def draw_figure(scores: dict[str, list[Row]], path: Path) -> None:
 
 
 def main(out: Path, seeds: int = 3, split: str = "test") -> None:
-    captioned = demos.folder("scenes-crowded-complete")
-    diffusion_images.train(
-        **DIFFUSION, data=captioned, images=captioned / "images", out=out / "diffusion"
-    )
+    diffusion_images.train(**DIFFUSION, out=out / "diffusion")
     systems = ["text only", "original", "generated", *(f"strength {x}" for x in STRENGTHS)]
     scores = {}
     for system in systems:

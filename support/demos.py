@@ -18,7 +18,6 @@ WRITERS: dict[str, Callable[[Path, random.Random], None]] = {
     "scenes": scenes.write,
     "scenes-crowded": functools.partial(scenes.write, crowded=True, training=100),
     "scenes-complete": functools.partial(scenes.write, complete=True),
-    "scenes-crowded-complete": functools.partial(scenes.write, crowded=True, complete=True),
 }
 
 

@@ -50,11 +50,9 @@ def scene(rng: random.Random, complete: bool, crowded: bool) -> tuple[Image.Imag
     objects = [(rng.choice(list(COLOURS)), figure) for figure in figures]
     corners = rng.sample(CORNERS, 4 if crowded else 3)
     shifts = [(rng.randint(-1, 1), rng.randint(-1, 1)) for _ in (corners if crowded else objects)]
-    named = objects if complete and not crowded else objects[: rng.randint(1, 2)]
+    named = objects if complete else objects[: rng.randint(1, 2)]
     if crowded:
         objects = named + [lookalike(named, rng) for _ in corners[len(named) :]]
-    if crowded and complete:  # all that a conversion passes through, from four objects to one
-        named = objects = rng.sample(objects, rng.randint(1, 4))
     image = Image.new("RGB", (32, 32))
     for (colour, figure), shift, corner in zip(objects, shifts, corners):
         image.paste(draw_object(colour, figure, *shift), corner)
