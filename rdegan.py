@@ -1263,7 +1263,7 @@ class FrozenRecipe(nn.Module):
         return self.bag(devices.joined(fields), starts, weights).view(len(recipes), len(FIELDS), -1)
 
     def forward(self, recipes: Sequence[FrozenText]) -> Tensor:
-        features = devices.to_device(torch.stack([recipe.features for recipe in recipes])).float()
+        features = devices.to_device(torch.stack([recipe.features.float() for recipe in recipes]))
         bags = self.bags(recipes)
         hiding = self.cfg.drop_fields if self.training else 0
         shown = torch.rand(len(recipes), len(FIELDS), 1, device=bags.device) >= hiding

@@ -211,9 +211,10 @@ def translation(options: Options, scratch: Path) -> Iterator[Race]:
         yield Race(f"translate {count} sentences", "Marian", ours, partial(theirs, corpus))
         file = scratch / "typed.txt"
         files.write_lines(file, [moses.detokenise(line, "en") for line in source[:count]])
-        ours = python("mnmt.py", "translate", "--run", translator.folder.resolve(), "--input", file)
+        run = translator.folder.resolve()
+        command = python("mnmt.py", "translate", "--run", run, "--input", file)
         script = python("bench/plain.py", "translate", scratch, file)
-        yield Race(f"the translate command, {count} lines", "a Marian script", ours, script)
+        yield Race(f"the translate command, {count} lines", "a Marian script", command, script)
 
 
 def conversion(options: Options, scratch: Path) -> Iterator[Race]:
