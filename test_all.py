@@ -1223,6 +1223,17 @@ def test_black_and_nan_images_are_retried_then_listed(drawing, monkeypatch):
 # ------------------------------- All of them, and the manual -------------------------------
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_rdegan_trains_in_bfloat16_whatever_this_machine_has(monkeypatch, tiny_quick, frozen):
+    model, pairs = dish_model(tiny_quick if frozen else TINY)
+    rdegan.prepare_food_stage(model, pairs)
+    monkeypatch.setattr(devices, "fast_dtype", lambda: torch.bfloat16)
+    for stage in (1, 2):
+        optimisers = rdegan.make_optimisers(model, stage)
+        losses = rdegan.training_step(model, pairs.batch(torch.arange(4)), stage, optimisers)
+        assert all(loss.isfinite() for loss in losses.values())
+
+
 def test_no_training_step_reads_a_value_back_from_the_device(monkeypatch, float32, tiny_quick):
     """That would make a GPU wait. Tensors on the meta device have no values, so a read fails."""
     model, pairs = dish_model(tiny_quick)
