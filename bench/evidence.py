@@ -57,6 +57,11 @@ def over_seeds(names: Sequence[str], seeds: int, scores_of: Callable[[str, int],
     return {"seeds": seeds, "mean ± standard deviation": table}
 
 
+def joined(tables: dict[str, Row]) -> Row:
+    """Several results of `over_seeds` as one, so that each is printed as a table."""
+    return {f"{name}, {key}": value for name, row in tables.items() for key, value in row.items()}
+
+
 def ladder(
     base: rdegan.Config, rows: dict[str, Row], out: Path, only: Sequence[str], seeds: int
 ) -> Row:
@@ -91,7 +96,7 @@ def claim(out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> Row:
     for name in ("dishes-one-photo", "dishes-biased"):
         on_this_set = replace(base, data=str(demos.folder(name)))
         results[name] = ladder(on_this_set, rows, out / name, only, seeds)
-    return results
+    return joined(results)
 
 
 def recipes(data_: cli.DataFlag, out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> Row:
@@ -146,7 +151,8 @@ def additions(
         }
 
     retrieval = ladder(retrieving, for_retrieval, out / "retrieval", (), seeds)
-    return {"retrieval": retrieval, "pictures": over_seeds(list(for_pictures), seeds, pictures_of)}
+    pictures = over_seeds(list(for_pictures), seeds, pictures_of)
+    return joined({"retrieval": retrieval, "pictures": pictures})
 
 
 def untrained(
