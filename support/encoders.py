@@ -244,7 +244,7 @@ class Frozen:
 def resnet(name: str) -> Any:
     import transformers
 
-    return whole_model(transformers.ResNetModel, name)
+    return whole_model(transformers.ResNetModel, name, dtype=torch.float32)  # however it was saved
 
 
 class FeatureMaps(nn.Module):

@@ -7,6 +7,7 @@ code, and your version runs, with a note.
 import ast
 import functools
 import inspect
+import math
 import textwrap
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -188,30 +189,40 @@ class WindowDropout(nn.Dropout):
         return x * long_mask(self.p, x.dtype)[start : start + x.numel()].view(x.shape)
 
 
-def replayed(step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def in_a_common_shape(source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """A batch with more padding, and the same loss. An added row has no target words."""
+    rows = -len(source) % 32
+    words = 4 * math.ceil(max(source.shape[1], target.shape[1]) / 4)
+    source = F.pad(source, (0, words - source.shape[1]))
+    source = torch.cat([source, source[:1].expand(rows, -1)])  # attention needs a word to look at
+    return source, F.pad(target, (0, words - target.shape[1], 0, rows))
+
+
+def replayed(step: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     """A small model keeps a GPU waiting for Python: record its kernels once for each input shape.
 
     What is replayed is whatever `step` does, so edits to it take effect.
     """
     if not devices.ON_GPU:
         return step
-    graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+    graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
     pool = torch.cuda.graph_pool_handle()
     stream = torch.cuda.Stream(devices.DEVICE)
 
-    def replay(*inputs: Tensor) -> Tensor:
-        shapes = tuple(x.shape for x in inputs)
-        if shapes not in graphs:
+    def replay(source: Tensor, target: Tensor) -> Tensor:
+        inputs = in_a_common_shape(source, target)  # or nearly every batch would be recorded
+        shape = inputs[0].shape
+        if shape not in graphs:
             graph = torch.cuda.CUDAGraph()
             slots = [x.clone() for x in inputs]
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 step(*slots)  # libraries choose their kernels on a first, ordinary call
                 graph.capture_begin(pool)
-                graphs[shapes] = (graph, slots, step(*slots))
+                graphs[shape] = (graph, slots, step(*slots))
                 graph.capture_end()
             torch.cuda.current_stream().wait_stream(stream)
-        graph, slots, output = graphs[shapes]
+        graph, slots, output = graphs[shape]
         for slot, x in zip(slots, inputs):
             slot.copy_(x)
         graph.replay()

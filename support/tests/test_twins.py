@@ -114,6 +114,19 @@ def test_window_dropout_keeps_the_mean_and_is_not_the_papers():
     assert type(mnmt.make_dropout(mnmt.PAPER, 0.3)) is torch.nn.Dropout
 
 
+@pytest.mark.parametrize("r_drop", [0, 1])
+def test_padding_a_batch_to_a_common_shape_keeps_its_gradients(float32, r_drop):
+    model = mnmt.Model(replace(SMALL, dropout=0, r_drop=r_drop), 10).to(devices.DEVICE)
+    batch = (mnmt.pad([[4, 5, 2], [6, 2]]), mnmt.pad([[7, 2], [8, 9, 4, 5, 2]]))
+    padded = twins.in_a_common_shape(*batch)
+    assert [x.shape for x in padded] == [(32, 8), (32, 8)]
+    results = []
+    for inputs in (batch, padded):
+        loss = mnmt.backward(model, *inputs)
+        results.append(torch.cat([loss[None], *(x.grad.flatten() for x in model.parameters())]))
+    assert torch.allclose(*results, atol=1e-5)
+
+
 @pytest.mark.skipif(ON_CPU, reason="on a CPU nothing is replayed")
 def test_replayed_steps_give_the_same_gradients():
     model = mnmt.Model(replace(SMALL, dropout=0), 10).to(devices.DEVICE)
