@@ -254,7 +254,8 @@ class FeatureMaps(nn.Module):
         import transformers
 
         super().__init__()
-        self.model = whole_model(transformers.AutoModel, name).eval().requires_grad_(False)
+        self.model = whole_model(transformers.AutoModel, name, dtype=torch.float32)
+        self.model.eval().requires_grad_(False)
         self.mean = nn.Buffer(pixels.imagenet_mean())
         self.std = nn.Buffer(pixels.imagenet_std())
         try:
