@@ -206,7 +206,7 @@ def to_recipe(row: Row, where: str, find: Callable[[str], Path], read: set[str])
         photo_names = take("photos", records.split_paths)
         split = " ".join(take("split")).lower()
         recipe_id = " ".join(take("id"))
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+    except SyntaxError, ValueError, TypeError, RecursionError, MemoryError:
         raise InputError(
             f"{where}: a list in this record is cut short or wrongly quoted; "
             "write it as JSON, or one item a line"
@@ -267,7 +267,7 @@ def recipe_files(path: Path) -> list[Path]:
     raise InputError(f"{path}: found no .jsonl, .json or .csv file with {RECIPE_LAYOUT}")
 
 
-def read_recipe_file(path: Path, unread: set[str]) -> Generator[tuple[str, Recipe], None, None]:
+def read_recipe_file(path: Path, unread: set[str]) -> Generator[tuple[str, Recipe]]:
     """Also adds to `unread` the columns that hold something and were never read."""
     find = (
         recipe1m_finder(path.parent) if path.name == "layer1.json" else photos.Finder(path.parent)

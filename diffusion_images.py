@@ -29,7 +29,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import diffusers
 import tokenizers
@@ -136,7 +136,7 @@ Config.presets = {"paper": PAPER, "quick": QUICK, "demo": DEMO}
 # ---------------------------------- 2. Generating and converting ----------------------------------
 
 # Holds the tokenizer, the text encoder τ_θ, the U-Net ε_θ, the VAE and the scheduler
-Networks: TypeAlias = diffusers.StableDiffusionPipeline
+type Networks = diffusers.StableDiffusionPipeline
 Seeds = list[torch.Generator]  # one for each image, so that none depends on its batch
 
 
@@ -505,7 +505,8 @@ def load_networks(cfg: Config) -> Networks:
     parts = {}
     for name, kind in kinds.items():  # one by one, so that missing weights are noticed
         parts[name] = encoders.whole_model(kind, cfg.model, subfolder=name, use_safetensors=True)
-    networks = encoders.pretrained(Networks, cfg.model, **parts, use_safetensors=True)
+    pipeline = diffusers.StableDiffusionPipeline
+    networks = encoders.pretrained(pipeline, cfg.model, **parts, use_safetensors=True)
     if networks.unet.config.time_cond_proj_dim:
         raise InputError(f"{cfg.model} has its guidance distilled in, which is not supported")
     if cfg.solver == "multistep":
@@ -575,7 +576,7 @@ def train(cfg: Training | None = None, **changes: object) -> Row:
         history = fit(cfg, model, photo_files(jobs), token_ids(sentences), token_ids([""]))
         if RANK > 0:
             return {}
-        networks = Networks(
+        networks = diffusers.StableDiffusionPipeline(
             vae=model.vae,
             text_encoder=model.text_encoder,
             tokenizer=tokenizer,

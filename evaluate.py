@@ -7,8 +7,6 @@ python evaluate.py compare RUN...                     runs in one table, grouped
 python evaluate.py clipscore CAPTIONS IMAGES          how well images fit their captions
 """
 
-from __future__ import annotations
-
 import signal
 
 if __name__ == "__main__":  # Ctrl-C during the imports ends quietly
@@ -22,27 +20,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+# A lazy import waits for its first use, so that a brief score starts at once
+lazy import numpy as np
+lazy import sacrebleu
+lazy from numpy.typing import ArrayLike
+lazy from PIL import Image
+lazy from sacrebleu.significance import PairedTest
+
 if TYPE_CHECKING or not __package__:
-    from support import cli, files, lazy, moses, words
     from support.console import InputError, Row, first_line, note, progress
+    lazy import data
+    lazy from support import cli, encoders, files, moses, photos, runs, words
 else:
-    from .support import cli, files, lazy, moses, words
     from .support.console import InputError, Row, first_line, note, progress
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import ArrayLike
-    from PIL import Image
-
-    import data
-    from support import encoders, photos, runs
-else:  # imported on first use, so that a brief score starts at once
-    np = lazy.Module("numpy")
-    Image = lazy.Module("PIL.Image")
-    data = lazy.Module("..data" if __package__ else "data")
-    encoders = lazy.Module(".encoders")
-    photos = lazy.Module(".photos")
-    runs = lazy.Module(".runs")
+    lazy from . import data
+    lazy from .support import cli, encoders, files, moses, photos, runs, words
 
 INCEPTION = "timm/inception_v3.tv_in1k"
 CLIP = "openai/clip-vit-base-patch32"
@@ -265,8 +257,6 @@ def corpus_bleu(
     hypotheses: Sequence[str], references: Sequence[str], tokenize: str = ""
 ) -> tuple[float, str]:
     """BLEU and its signature."""
-    import sacrebleu
-
     tokenize = tokenize or fitting_tokeniser(references)
     if tokenize not in sacrebleu.BLEU.TOKENIZERS:
         raise InputError(f"--tokenize must be one of {', '.join(sacrebleu.BLEU.TOKENIZERS)}")
@@ -282,14 +272,12 @@ def corpus_bleu(
 
 def paired_bootstrap(baseline: list[str], output: list[str], references: list[str]) -> float:
     """The p-value of the difference in BLEU, over 1,000 resamples of the sentences."""
-    import sacrebleu.significance
-
     if output == baseline:
         return 1.0
     tokenize = fitting_tokeniser(references)
     metric = sacrebleu.BLEU(tokenize=tokenize, force=True, references=[references])
     systems: list[tuple[str, Sequence[str]]] = [("baseline", baseline), ("other", output)]
-    _, scores = sacrebleu.significance.PairedTest(systems, {"BLEU": metric}, None, "bs")()
+    _, scores = PairedTest(systems, {"BLEU": metric}, None, "bs")()
     return float(getattr(scores["BLEU"][1], "p_value", math.nan))
 
 

@@ -202,10 +202,10 @@ class Memory(NamedTuple):
     keys: Tensor
     values: Tensor
 
-    def extended(self, new: "Memory") -> "Memory":
+    def extended(self, new: Memory) -> Memory:
         return Memory(torch.cat([self.keys, new.keys], 2), torch.cat([self.values, new.values], 2))
 
-    def select(self, rows: Tensor) -> "Memory":
+    def select(self, rows: Tensor) -> Memory:
         return Memory(self.keys.index_select(0, rows), self.values.index_select(0, rows))
 
 
@@ -485,7 +485,7 @@ def update_weights(model: Model, optimisers: dict[str, torch.optim.Optimizer], l
 
 
 @torch.no_grad()
-def validation_loss(model: Model, corpus: "Corpus") -> float:
+def validation_loss(model: Model, corpus: Corpus) -> float:
     model.eval()
     total = torch.zeros((), device=devices.DEVICE)
     for lines in corpus.batches(2048):
@@ -513,7 +513,7 @@ def average_weights(snapshots: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]
     return averaged
 
 
-def fit(model: Model, training: "Corpus", validation: "Corpus", folder: Path) -> list[Row]:
+def fit(model: Model, training: Corpus, validation: Corpus, folder: Path) -> list[Row]:
     """Train, and leave the average of the last epochs' weights in the model."""
     cfg = model.cfg
     optimisers = make_optimisers(model)

@@ -271,7 +271,7 @@ class CNN(nn.Module):
         self.mean = nn.Buffer(pixels.imagenet_mean())
         self.std = nn.Buffer(pixels.imagenet_std())
 
-    def train(self, mode: bool = True) -> "CNN":
+    def train(self, mode: bool = True) -> CNN:
         """Batch norm keeps ImageNet's statistics, or generated images would corrupt them."""
         return super().train(False)
 
@@ -311,7 +311,7 @@ def look_up(embedding: nn.Embedding, sequences: Sequence[np.ndarray]) -> Sequenc
 class RecipeLSTM(nn.Module):
     """E_R, a recipe's meaning: a BiLSTM over ingredients, a hierarchical LSTM over steps."""
 
-    def __init__(self, cfg: Config, labels: "Labels") -> None:
+    def __init__(self, cfg: Config, labels: Labels) -> None:
         super().__init__()
         self.ingredient = nn.Embedding(len(labels.ingredients) + 1, cfg.word_width)  # 0: unknown
         self.word = nn.Embedding(len(labels.words) + 1, cfg.word_width)
@@ -509,7 +509,7 @@ class Logits(NamedTuple):
 class Model(nn.Module):
     """Every network of both stages."""
 
-    def __init__(self, cfg: Config, labels: "Labels", sizes: Sizes) -> None:
+    def __init__(self, cfg: Config, labels: Labels, sizes: Sizes) -> None:
         super().__init__()
         self.cfg = cfg
         self.classes = len(labels.titles) + 1  # class 0 is the background
@@ -543,7 +543,7 @@ class Model(nn.Module):
         odds_against = max(2, len(labels.ingredients) / 10)  # most ingredients are absent
         nn.init.constant_(self.classifier.bias, -math.log(odds_against))
 
-    def stage(self, number: int) -> "Stage | FoodStage":
+    def stage(self, number: int) -> Stage | FoodStage:
         networks = self.stages[number - 1]
         assert isinstance(networks, Stage | FoodStage)
         return networks
@@ -565,7 +565,7 @@ class Targets(NamedTuple):
     title_class: Tensor  # (batch,)
     ingredients: Tensor  # (batch, ingredient labels), 1 where present
 
-    def first(self, count: int) -> "Targets":
+    def first(self, count: int) -> Targets:
         return Targets(self.title_class[:count], self.ingredients[:count])
 
 
@@ -688,7 +688,7 @@ def total_loss(terms: dict[str, Term]) -> Tensor:
 
 class Batch(NamedTuple):
     photos: Tensor  # what the photo encoder reads: pixels, or frozen features
-    recipes: "list[Sequences | FrozenText]"
+    recipes: list[Sequences | FrozenText]
     targets: Targets
     pixels: Tensor  # (drawn, 3, side, side): the first photos, which get generated images
 
@@ -701,7 +701,7 @@ class Meanings(NamedTuple):
     V: Tensor
     R: Tensor
 
-    def first(self, count: int) -> "Meanings":
+    def first(self, count: int) -> Meanings:
         return Meanings(*(side[:count] for side in self))
 
 
@@ -887,7 +887,7 @@ def make_optimisers(model: Model, stage: int) -> Optimisers:
 
 
 def train_epoch(
-    model: Model, training: "Pairs", batches: list[Tensor], stage: int, optimisers: Optimisers
+    model: Model, training: Pairs, batches: list[Tensor], stage: int, optimisers: Optimisers
 ) -> dict[str, float]:
     """The mean of each loss."""
     model.train(stage == 1)
@@ -907,7 +907,7 @@ def set_learning_rates(optimisers: Optimisers, is_late: bool) -> None:
             group["lr"] = group["full_lr"] / 10 if is_late else group["full_lr"]
 
 
-def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> list[Row]:
+def fit(model: Model, training: Pairs, validation: Pairs, folder: Path) -> list[Row]:
     """Stage 1, keeping the epoch with the best validation recall. Then stage 2, around it."""
     cfg = model.cfg
     has_stage_2 = len(model.stages) == 2
@@ -948,7 +948,7 @@ def fit(model: Model, training: "Pairs", validation: "Pairs", folder: Path) -> l
 
 
 @torch.no_grad()
-def renew_batch_statistics(model: Model, training: "Pairs", batches: Sequence[Tensor]) -> None:
+def renew_batch_statistics(model: Model, training: Pairs, batches: Sequence[Tensor]) -> None:
     """A trained photo encoder's batch statistics lag behind its weights, which can halve recall."""
     if not model.cfg.photo_encoder:
         for rows in batches[:6]:  # at a momentum of 0.5, this leaves 2% of the old ones
@@ -957,7 +957,7 @@ def renew_batch_statistics(model: Model, training: "Pairs", batches: Sequence[Te
 
 
 @torch.no_grad()
-def save_sample(model: Model, validation: "Pairs", stage: int, epoch: int, folder: Path) -> None:
+def save_sample(model: Model, validation: Pairs, stage: int, epoch: int, folder: Path) -> None:
     """Under three photos, three other recipes drawn in their shapes."""
     if RANK > 0 or not model.stages:
         return
@@ -1043,7 +1043,7 @@ class Inputs:
 
     def recipes(
         self, recipes: Sequence[data.Recipe], cached: bool = True
-    ) -> "list[Sequences | FrozenText]":
+    ) -> list[Sequences | FrozenText]:
         if self.cfg.text_encoder:
             return list(frozen_texts(self, recipes, cached))  # section 6
         return [self.sequences(recipe) for recipe in recipes]
@@ -1131,7 +1131,7 @@ def embed_photos(model: Model, inputs: cache.Rows) -> Tensor:
 
 
 @torch.no_grad()
-def embed_recipes(model: Model, texts: "Sequence[Sequences | FrozenText]") -> Tensor:
+def embed_recipes(model: Model, texts: Sequence[Sequences | FrozenText]) -> Tensor:
     model.eval()
     parts = progress(files.batched(texts, 64), "Embedding")
     return torch.cat([model.embed(model.recipe_encoder(part)) for part in parts])  # R
@@ -1340,7 +1340,7 @@ class Backbone(nn.Module):
             for channels in self.channels
         )
 
-    def train(self, mode: bool = True) -> "Backbone":
+    def train(self, mode: bool = True) -> Backbone:
         return super().train(False)
 
     def forward(self, images: Tensor) -> list[Tensor]:

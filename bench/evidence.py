@@ -57,11 +57,6 @@ def over_seeds(names: Sequence[str], seeds: int, scores_of: Callable[[str, int],
     return {"seeds": seeds, "mean ± standard deviation": table}
 
 
-def joined(tables: dict[str, Row]) -> Row:
-    """Several results of `over_seeds` as one, so that each is printed as a table."""
-    return {f"{name}, {key}": value for name, row in tables.items() for key, value in row.items()}
-
-
 def ladder(
     base: rdegan.Config, rows: dict[str, Row], out: Path, only: Sequence[str], seeds: int
 ) -> Row:
@@ -96,7 +91,7 @@ def claim(out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> Row:
     for name in ("dishes-one-photo", "dishes-biased"):
         on_this_set = replace(base, data=str(demos.folder(name)))
         results[name] = ladder(on_this_set, rows, out / name, only, seeds)
-    return joined(results)
+    return results
 
 
 def recipes(data_: cli.DataFlag, out: Path, only: tuple[str, ...] = (), seeds: int = 3) -> Row:
@@ -152,7 +147,7 @@ def additions(
 
     retrieval = ladder(retrieving, for_retrieval, out / "retrieval", (), seeds)
     pictures = over_seeds(list(for_pictures), seeds, pictures_of)
-    return joined({"retrieval": retrieval, "pictures": pictures})
+    return {"retrieval": retrieval, "pictures": pictures}
 
 
 def untrained(

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+lazy import scipy.linalg
 
 import mnmt
 
@@ -112,8 +113,6 @@ class PlainTranslator(nn.Module):
 
 def scipy_frechet(a: np.ndarray, b: np.ndarray) -> float:
     """The usual form, with a matrix square root."""
-    import scipy.linalg
-
     first = np.cov(a, rowvar=False)
     second = np.cov(b, rowvar=False)
     root = scipy.linalg.sqrtm(first @ second).real

@@ -44,7 +44,7 @@ def tokenised(lines: list[str], language: str) -> list[str]:
     return [tokeniser.tokenize(line, return_str=True) for line in normalised]
 
 
-def ranks(photos: "ndarray", recipes: "ndarray") -> list["ndarray"]:
+def ranks(photos: ndarray, recipes: ndarray) -> list[ndarray]:
     """A matrix product for each direction, in slices that fit in memory, and a count."""
     import numpy as np
 

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import filelock
 import numpy as np
@@ -20,7 +20,6 @@ from torch import Tensor
 from . import devices, files, photos
 from .console import RANK, WORLD, InputError, progress
 
-T = TypeVar("T")
 KEY_LENGTH = 32
 
 
@@ -67,7 +66,7 @@ class Store:
                 self.shape = json.loads(self.shape_file.read_text())
                 row_bytes = 2 * math.prod(self.shape)
                 whole = min(keys.tell() // KEY_LENGTH, rows.tell() // row_bytes)
-            except (FileNotFoundError, ValueError):
+            except FileNotFoundError, ValueError:
                 row_bytes = whole = 0
             if (keys.tell(), rows.tell()) != (whole * KEY_LENGTH, whole * row_bytes):
                 keys.truncate(whole * KEY_LENGTH)
@@ -93,7 +92,7 @@ class Store:
             self.refresh()
 
 
-def cached(
+def cached[T](
     name: str,
     keys: Sequence[str],
     items: Sequence[T],

@@ -46,7 +46,7 @@ class Checkpoint:
     def restore(self, path: Path) -> None:
         try:
             saved = torch.load(path, devices.DEVICE, weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError):
+        except pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError:
             raise InputError(f"{path}: damaged; delete it to start this run again") from None
         saved = migrations.checkpoint(runs.check_format(saved, self.folder))
         load_weights(self.model, saved["model"], self.folder)

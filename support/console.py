@@ -4,9 +4,10 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+lazy from tqdm import tqdm
+
 Row = dict[str, Any]  # a result, or one row of a table: names and JSON values
 
 RANK = int(os.environ.get("RANK", 0))  # of this process, under torchrun
@@ -30,8 +31,6 @@ def first_line(error: BaseException) -> str:
 
 def note(message: str) -> None:
     """Tell the user, on standard error."""
-    from tqdm import tqdm
-
     if RANK == 0:
         tqdm.write(CONTROL.sub(" ", message), file=sys.stderr)
 
@@ -51,10 +50,8 @@ def leave_out(problems: Sequence[str], lost: int, total: int, source: object) ->
         )
 
 
-def progress(items: Iterable[T], label: str) -> Iterable[T]:
+def progress[T](items: Iterable[T], label: str) -> Iterable[T]:
     """A bar with an ETA, for loops that turn out to last."""
-    from tqdm import tqdm
-
     interval = 0.2 if sys.stderr.isatty() else 60
     return tqdm(items, label, leave=False, delay=2, mininterval=interval, disable=RANK > 0)
 
@@ -81,12 +78,18 @@ def table(rows: Sequence[Row]) -> str:
     return "\n".join(f"| {line} |" for line in padded)
 
 
+def is_table(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
 def render(result: Row) -> str:
     """A result as text. Lists of rows become tables."""
     parts = []
     for name, value in result.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
+        if is_table(value):
             parts.append(f"{name}:\n{table(value)}\n")
+        elif isinstance(value, dict) and any(map(is_table, value.values())):
+            parts.append(f"{name}:\n{render(value)}")
         elif isinstance(value, dict):
             parts.append(f"{name}:")
             parts += [f"  {key}: {harmless(item)}" for key, item in value.items()]

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ from torch import Tensor, nn
 
 from .console import RANK, WORLD
 
-T = TypeVar("T")
 LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
 DEVICE = torch.device(f"cuda:{LOCAL_RANK}" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
@@ -71,7 +69,7 @@ def place(model: nn.Module) -> None:
             weight.data = weight.data.to(memory_format=torch.channels_last)
 
 
-def my_share(batches: Sequence[T]) -> list[T]:
+def my_share[T](batches: Sequence[T]) -> list[T]:
     """This process's batches. The list wraps around, so all processes take as many steps."""
     padded_length = math.ceil(len(batches) / WORLD) * WORLD
     return [batches[index % len(batches)] for index in range(RANK, padded_length, WORLD)]

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
+lazy import huggingface_hub
+lazy import transformers
 
 from . import cache, devices, files, photos, pixels
 from .console import InputError, first_line, listed
@@ -22,8 +24,6 @@ PROBE = "A pinch of Sél"
 @functools.cache
 def hub_answers(name: str) -> bool:
     """Without a network, the hub's client would retry for minutes before it used its cache."""
-    import huggingface_hub
-
     try:
         huggingface_hub.model_info(name, timeout=5)
     except Exception as error:  # its HTTP client's kinds vary between releases
@@ -33,8 +33,6 @@ def hub_answers(name: str) -> bool:
 
 def pretrained(loader: Any, name: str, **options: Any) -> Any:
     """`loader.from_pretrained`, for any class of transformers or diffusers."""
-    import transformers
-
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # a job on the hub, unasked
@@ -85,8 +83,6 @@ class Encoder:
     """A CLIP-like model, or one for photos alone or for text alone."""
 
     def __init__(self, name: str, exact: bool = False) -> None:
-        import transformers
-
         self.name = name
         dtype = torch.float32 if exact else devices.fast_dtype()
         self.model = whole_model(transformers.AutoModel, name, dtype=dtype)
@@ -100,15 +96,11 @@ class Encoder:
 
     @functools.cached_property
     def processor(self) -> Any:
-        import transformers
-
         self.require("photos")
         return pretrained(transformers.AutoImageProcessor, self.name)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        import transformers
-
         self.require("texts")
         tokenizer = pretrained(transformers.AutoTokenizer, self.name)
         if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what a missing file gives
@@ -242,8 +234,6 @@ class Frozen:
 
 
 def resnet(name: str) -> Any:
-    import transformers
-
     return whole_model(transformers.ResNetModel, name, dtype=torch.float32)  # however it was saved
 
 
@@ -251,8 +241,6 @@ class FeatureMaps(nn.Module):
     """The last four feature maps of a frozen ImageNet CNN, for images in [-1, 1]."""
 
     def __init__(self, name: str) -> None:
-        import transformers
-
         super().__init__()
         self.model = whole_model(transformers.AutoModel, name, dtype=torch.float32)
         self.model.eval().requires_grad_(False)
@@ -260,7 +248,7 @@ class FeatureMaps(nn.Module):
         self.std = nn.Buffer(pixels.imagenet_std())
         try:
             self.channels = [x.shape[1] for x in self(torch.zeros(1, 3, 64, 64)) if x.ndim == 4]
-        except (ValueError, TypeError, RuntimeError, AssertionError):
+        except ValueError, TypeError, RuntimeError, AssertionError:
             self.channels = []
         if len(self.channels) < 4:
             raise InputError(f"the model {name} is not a CNN with four stages, such as a ResNet")

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
+lazy import matplotlib.figure
+lazy import matplotlib.font_manager
 
 from . import files, photos
 from .console import Row, harmless
@@ -23,9 +25,6 @@ COUNTERS = ("stage", "epoch", "seconds", "updates")
 @contextmanager
 def figure(path: Path, rows: int, columns: int, cell: tuple[float, float]) -> Iterator[np.ndarray]:
     """A grid of axes, each `cell` inches wide and high, saved on leaving."""
-    import matplotlib.figure
-    import matplotlib.font_manager
-
     installed = {font.name for font in matplotlib.font_manager.fontManager.ttflist}
     fonts = ["DejaVu Sans", *sorted(name for name in installed if re.search(WIDE_FONTS, name))]
     style: Any = {"text.parse_math": False, "font.size": 7, "axes.titlesize": 7}

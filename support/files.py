@@ -9,11 +9,12 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
+
+lazy import platformdirs
 
 from .console import InputError, Row
 
-T = TypeVar("T")
 MAX_LINE = 1_000_000  # characters in a line or a CSV cell
 NOT_TEXT = {
     ".parquet": "a Parquet file",
@@ -36,8 +37,6 @@ NOT_TEXT = {
 
 
 def cache_folder() -> Path:
-    import platformdirs
-
     return Path(os.environ.get("CROSSMODAL_CACHE") or platformdirs.user_cache_dir("crossmodal"))
 
 
@@ -46,7 +45,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
-def batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
+def batched[T](items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
@@ -127,7 +126,7 @@ def read_json(path: Path, remedy: str) -> Row:
     """A JSON object that we wrote."""
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         record = None
     if not isinstance(record, dict):
         raise InputError(f"{path}: is cut short or damaged; {remedy}")

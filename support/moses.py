@@ -6,6 +6,7 @@ import unicodedata
 from typing import Any
 
 import regex
+lazy from sacremoses import MosesDetokenizer, MosesPunctNormalizer, MosesTokenizer
 
 PLAIN_START = re.compile(r"(?:[a-zß-öø-ÿ]+,? (?=[a-zß-öø-ÿ]))*")
 BPE_MARK = re.compile(r"(?<=[^\s@])@@(?: |$)")
@@ -20,8 +21,6 @@ SENTENCE_END = regex.compile(r"""(\S*[.!?…]["'”’»)]*)\s+(?=["'“„‘«
 
 @functools.cache
 def tools(language: str) -> tuple[Any, Any, Any]:
-    from sacremoses import MosesDetokenizer, MosesPunctNormalizer, MosesTokenizer
-
     return MosesPunctNormalizer(language), MosesTokenizer(language), MosesDetokenizer(language)
 
 

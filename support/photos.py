@@ -14,16 +14,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import TypeVar
 
 import filelock
 from PIL import Image, ImageOps
+lazy import numpy as np
 
 from . import files
 from .console import InputError, progress
 
-T = TypeVar("T")
-R = TypeVar("R")
 Photo = Path | str | Image.Image
 
 MAX_PIXELS = 210_000_000
@@ -43,7 +41,7 @@ UPRIGHT = {
 # Opening
 
 
-def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def in_threads[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """A parallel map, for work such as decoding and hashing that releases the interpreter lock."""
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         return list(pool.map(function, items))
@@ -116,8 +114,6 @@ def as_paths(sources: Sequence[Photo]) -> list[Path]:
 
 def nearest(image: Image.Image, candidates: Sequence[Image.Image]) -> int:
     """The place of the candidate whose pixels differ least."""
-    import numpy as np
-
     differences = np.array(candidates) - np.asarray(image, np.float32)
     return int(np.square(differences).sum((1, 2, 3)).argmin())
 
@@ -166,7 +162,7 @@ def stamp_of(path: Path) -> str:
     """Changes whenever the file does. A file just written has none: it may change within a tick."""
     try:
         status = os.stat(path)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return ""
     if time.time() - status.st_ctime < 2:
         return ""

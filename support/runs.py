@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TypeVar
 
 import filelock
 
@@ -15,7 +14,6 @@ from . import files, migrations
 from .console import RANK, WORLD, InputError, Row, listed, note
 from .settings import Settings, shown
 
-S = TypeVar("S", bound=Settings)
 FORMAT = 2
 PLACES = ("out", "data", "images", "init_from")  # may be spelled another way on another day
 BOOKKEEPING = ("format", "code", "preset values", "contents")
@@ -37,7 +35,7 @@ def read_record(file: Path) -> Row:
     return migrations.folder_record(record)
 
 
-def known_settings(kind: type[S], values: Row, folder: Path | str) -> S:
+def known_settings[S: Settings](kind: type[S], values: Row, folder: Path | str) -> S:
     """A stored config. A setting that is newer than the run takes its class's default."""
     defaults = {field.name: field.default for field in fields(kind)}
     if unknown := [name for name in values if name not in defaults]:
@@ -45,7 +43,7 @@ def known_settings(kind: type[S], values: Row, folder: Path | str) -> S:
     return kind(**(defaults | values))
 
 
-def stored_settings(record: Row, cfg: S, folder: Path) -> S:
+def stored_settings[S: Settings](record: Row, cfg: S, folder: Path) -> S:
     values = {name: value for name, value in record.items() if name not in BOOKKEEPING}
     if values.get("preset", "") != getattr(cfg, "preset", ""):
         was = values.get("preset")
@@ -68,7 +66,7 @@ def preset_values(cfg: Settings) -> Row:
     return dict(vars(preset))
 
 
-def as_started(cfg: S, folder: Path, file: str = "config.json", free: str = "") -> S:
+def as_started[S: Settings](cfg: S, folder: Path, file: str = "config.json", free: str = "") -> S:
     """The settings to carry on with. Where a preset has changed since, the run keeps its own."""
     if not (has_progress(folder) and (folder / file).exists()):
         return cfg

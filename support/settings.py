@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 from .console import InputError, note, table
 
-S = TypeVar("S", bound="Settings")
 MAX_SEED = 2**32 - 1
 
 
@@ -36,7 +35,7 @@ class Settings(metaclass=StartsFromPreset):
     presets: ClassVar[Mapping[str, Any]] = {}  # the first is the default with --data
 
     @classmethod
-    def of(cls, cfg: "Self | str | None", **changes: Any) -> Self:
+    def of(cls, cfg: Self | str | None, **changes: Any) -> Self:
         """Settings from a config, a preset's name or nothing, as the command line picks them."""
         if isinstance(cfg, cls):
             return replace(cfg, **changes)
@@ -66,7 +65,9 @@ class Settings(metaclass=StartsFromPreset):
                 raise InputError(f"{flag(name)} cannot be {value}")
 
 
-def presets_for(kind: type[S], presets: Mapping[str, Settings], without: str) -> dict[str, S]:
+def presets_for[S: Settings](
+    kind: type[S], presets: Mapping[str, Settings], without: str
+) -> dict[str, S]:
     """Another config's presets, for a class that shares most of its settings."""
     shared = {field.name for field in fields(kind)} - {without}
     converted = {}

@@ -10,7 +10,7 @@ import inspect
 import math
 import textwrap
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,8 +19,6 @@ from torch import Tensor, nn
 from . import devices, files
 from .console import note
 
-P = ParamSpec("P")
-R = TypeVar("R")
 TESTED_AGAINST = {  # digests of the literal code
     "output_loss": "73d92eceb460a7a03ad75a911fffe25f",
     "attend": "226c53990dc13f15e415ec2e47d25acd",
@@ -33,7 +31,7 @@ def code_digest(*functions: Callable[..., object]) -> str:
     for function in functions:
         try:
             tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-        except (OSError, TypeError, SyntaxError):
+        except OSError, TypeError, SyntaxError:
             return "unknown"
         if not isinstance(tree, ast.FunctionDef):
             return "unknown"
@@ -50,7 +48,9 @@ def is_unchanged(literal: Callable[..., object], *helpers: Callable[..., object]
     return unchanged
 
 
-def faster(twin: Callable[..., Any], *methods: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def faster[**P, R](
+    twin: Callable[..., Any], *methods: str
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Run `twin` in place of a function. `methods` names others that the twin also replaces."""
 
     def decorate(literal: Callable[P, R]) -> Callable[P, R]:

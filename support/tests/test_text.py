@@ -161,6 +161,11 @@ def test_titles_stay_text_in_tables():
     assert table.splitlines()[2:] == ["| a\\|b [2J c |        |", "| d          | 0.1235 |"]
 
 
+def test_a_table_inside_a_result_is_printed_as_one():
+    shown = console.render({"first": {"seeds": 2, "scores": [{"v": 1}]}})
+    assert shown.splitlines()[:4] == ["first:", "seeds: 2", "scores:", "| v |"]
+
+
 # placeholders.py
 
 COMMON = {
