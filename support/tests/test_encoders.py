@@ -104,3 +104,9 @@ def test_a_backbone_must_be_a_cnn(tiny_clip, tiny_resnet):
     assert encoders.FeatureMaps(tiny_resnet).channels == [8, 16, 16, 16]
     with refused(match="not a CNN"):
         encoders.FeatureMaps(str(Path(tiny_clip)))
+
+
+def test_a_cnn_that_was_saved_in_half_precision_is_trained_in_float32(tiny_resnet, tmp_path):
+    transformers.ResNetModel.from_pretrained(tiny_resnet).half().save_pretrained(tmp_path)
+    for network in (encoders.resnet(str(tmp_path)), encoders.FeatureMaps(str(tmp_path))):
+        assert {weight.dtype for weight in network.parameters()} == {torch.float32}
