@@ -758,17 +758,46 @@ def usual_casing(path: Path | str, src: str, tgt: str) -> dict[str, str]:
     return {lower: word for lower, word in usual.items() if lower != word}
 
 
+CAPTION_COLUMNS = ("caption", "captions", "comment", "description", "sentence", "text")
+PHOTO_CELL = re.compile(r'\.(jpe?g|png|webp)(#\d+)?"?([,;|\t]|$)', re.IGNORECASE)
+
+
+def caption_columns(names: Sequence[str]) -> list[str]:
+    """The photos' column and the captions', if there are both."""
+    short = tuple(name for name in names if len(name) < 20)  # a clause of a caption is no column
+    captions = [name for name in short if records.simplified(name) in CAPTION_COLUMNS]
+    photo_columns = columns_for(short)["photos"] if captions else []
+    return [photo_columns[0], captions[0]] if photo_columns else []
+
+
+def captions_in_table(path: Path) -> Sentences:
+    """A row holds a photo's name and its caption or, in JSON, a list of them."""
+    captions: list[str] = []
+    names: list[str] = []
+    for where, row in records.rows(path, caption_columns, "image, caption"):
+        if not (isinstance(row, dict) and (columns := caption_columns(list(row)))):
+            raise InputError(f"{where}: expected the fields image and caption")
+        photo, own_captions = (records.leaves(row[column]) for column in columns)
+        captions += own_captions
+        names += [" ".join(photo)] * len(own_captions)
+    return Sentences(captions, captions, names, path)
+
+
 def read_captions(path: Path, names: Path | None, src: str) -> Sentences:
-    """Captions as people wrote them, with an image list, or as Flickr's "photo#0<tab>caption"."""
+    """Lines with an image list, a table, or Flickr's "photo#0<tab>caption"."""
     names = names or image_list(path)
     if names:
         lines, image_names = files.read_aligned(path, names)
+    elif records.is_json(path) or records.has_header(path, caption_columns):
+        return captions_in_table(path)
     else:
         (lines,) = files.read_aligned(path)
         image_names = []
         if all(re.match(r"\S+\.\w+(#\d+)?\t", line) for line in lines if line):
             image_names = [line.partition("\t")[0] for line in lines]
             lines = [line.partition("\t")[2] for line in lines]
+        elif sum(bool(PHOTO_CELL.search(line)) for line in lines) > len(lines) / 2:
+            raise InputError(f"{path}: its lines name photos; add a header, such as image,caption")
     if ".tok." in path.name:
         lines = [moses.detokenise(line, src) for line in lines]
     return Sentences(lines, lines, image_names, path)

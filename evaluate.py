@@ -425,7 +425,8 @@ def clipscore(
 ) -> Row:
     """CLIPScore of a file of captions. IMAGES holds <line number>.png, or the photos of --names.
 
-    An image list beside the captions, as in Multi30k, is found by itself.
+    An image list beside the captions, as in Multi30k, is found by itself. A table with the
+    columns image and caption needs none.
     """
     text = data.read_captions(captions, names, src)
     split = data.split_of(captions)

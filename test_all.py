@@ -399,6 +399,31 @@ def test_bleu_by_hand_and_without_spaces(tmp_path, run):
         assert f"tok:{tokeniser}" in signature
 
 
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("captions.txt", 'image,caption\na.jpg,"A dog, wet."\n\nb.jpg,"A ""big"" cat."\n'),
+        ("c.csv", 'Ours\nCaption;;File name\nA dog, wet.;;a.jpg\nA "big" cat.;;b.jpg\n'),
+        ("c.csv", 'image_name| comment\na.jpg| A dog, wet.\nb.jpg| A "big" cat.\n'),
+        ("c.json", '[{"image": "a.jpg", "text": "A dog, wet."}, {"image": "x.jpg", "text": []},'
+                   ' {"image": "b.jpg", "caption": ["A \\"big\\" cat."]}]'),
+    ],
+)  # fmt: skip
+def test_captions_in_a_table(tmp_path, name, content):
+    text = data.read_captions(write(tmp_path / name, content), None, "en")
+    assert text.source == ["A dog, wet.", 'A "big" cat.']
+    assert text.image_names == ["a.jpg", "b.jpg"]
+
+
+def test_a_photos_name_is_never_scored_as_part_of_its_caption(tmp_path):
+    with refused(match="add a header"):
+        data.read_captions(write(tmp_path / "c.txt", "a.jpg,A dog.\nb.jpg,A cat.\n"), None, "en")
+    lines = ["A poster with a large picture, text, and a frame.", "A screen shows cat.jpg"]
+    assert (
+        data.read_captions(write(tmp_path / "c.txt", "\n".join(lines)), None, "en").source == lines
+    )
+
+
 def test_clipscore_equals_the_models_own_logits(tiny_clip, few_scenes, run, tmp_path):
     assert evaluate.clip_score([[1, 0], [1, 0]], [[3, 4], [-1, 0]]) == pytest.approx([1.5, 0])
     folder = Path(few_scenes["data"])

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,9 +23,9 @@ import data
 import evaluate
 import mnmt
 import rdegan
-from bench.races import ROOT, dish_steps
+from bench.races import ROOT, Job
 from bench.speed import seconds
-from support import demos, devices, pixels
+from support import demos, devices, encoders, pixels
 from support.console import Row, render
 
 
@@ -42,6 +43,20 @@ def random_resnet(folder: Path, config: transformers.ResNetConfig) -> str:
     resnet((images - mean) / std)
     resnet.save_pretrained(folder)
     return str(folder)
+
+
+def dish_steps(cfg: rdegan.Config) -> Iterator[tuple[int, Job]]:
+    """A training step of each of RDEGAN's stages, on the drawn dishes."""
+    recipes = data.read_recipes(demos.folder("dishes"), 400)
+    labels = rdegan.derive_labels(rdegan.Reader(cfg), recipes)
+    pairs = rdegan.Pairs(rdegan.Inputs(cfg, labels, encoders.Frozen({})), recipes)
+    model = rdegan.Model(cfg, labels, rdegan.Sizes())
+    devices.place(model)
+    for stage, size in {1: cfg.batch, 2: cfg.drawn}.items():
+        batch = pairs.batch(torch.arange(size))
+        optimisers = rdegan.make_optimisers(model, stage)
+        model.train(stage == 1)
+        yield stage, functools.partial(rdegan.training_step, model, batch, stage, optimisers)
 
 
 def rdegan_steps(cfg: rdegan.Config) -> Row:

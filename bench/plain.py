@@ -7,10 +7,15 @@ import hashlib
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from numpy import ndarray
+lazy import numpy as np
+lazy import torch
+lazy from diffusers import StableDiffusionImg2ImgPipeline
+lazy from PIL import Image
+lazy from sacremoses import MosesDetokenizer, MosesPunctNormalizer, MosesTokenizer
+lazy from tokenizers import Tokenizer
+lazy from transformers import MarianMTModel
 
 
 def read_json(file: Path) -> list[dict[str, Any]]:
@@ -24,8 +29,6 @@ def read_json(file: Path) -> list[dict[str, Any]]:
 
 def check(file: Path) -> int:
     """Decode every photo, and count the distinct ones."""
-    from PIL import Image
-
     digests = set()
     for row in read_json(file):
         for path in row["images"]:
@@ -36,18 +39,14 @@ def check(file: Path) -> int:
 
 
 def tokenised(lines: list[str], language: str) -> list[str]:
-    from sacremoses import MosesPunctNormalizer, MosesTokenizer
-
     normaliser = MosesPunctNormalizer(language)
     tokeniser = MosesTokenizer(language)
     normalised = [normaliser.normalize(line.lower()) for line in lines]
     return [tokeniser.tokenize(line, return_str=True) for line in normalised]
 
 
-def ranks(photos: ndarray, recipes: ndarray) -> list[ndarray]:
+def ranks(photos: np.ndarray, recipes: np.ndarray) -> list[np.ndarray]:
     """A matrix product for each direction, in slices that fit in memory, and a count."""
-    import numpy as np
-
     photos = photos / np.linalg.norm(photos, axis=1, keepdims=True)
     recipes = recipes / np.linalg.norm(recipes, axis=1, keepdims=True)
     found = []
@@ -61,18 +60,11 @@ def ranks(photos: ndarray, recipes: ndarray) -> list[ndarray]:
 
 
 def median_ranks(photos: Path, recipes: Path) -> list[float]:
-    import numpy as np
-
     return [float(np.median(found)) for found in ranks(np.load(photos), np.load(recipes))]
 
 
 def translate(folder: Path, file: Path) -> str:
     """Typed lines through Moses' rules, subwords and transformers' Marian, and back."""
-    import torch
-    from sacremoses import MosesDetokenizer
-    from tokenizers import Tokenizer
-    from transformers import MarianMTModel
-
     model: Any = MarianMTModel.from_pretrained(folder)
     subwords = Tokenizer.from_file(str(folder / "subwords.json"))
     lines = tokenised(file.read_text(encoding="utf-8").splitlines(), "en")
@@ -90,8 +82,6 @@ def translate(folder: Path, file: Path) -> str:
 
 
 def image_to_image(folder: Path) -> Any:
-    from diffusers import StableDiffusionImg2ImgPipeline
-
     pipeline: Any = StableDiffusionImg2ImgPipeline.from_pretrained(folder)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
@@ -99,8 +89,6 @@ def image_to_image(folder: Path) -> Any:
 
 def convert(folder: Path, photo: Path, out: Path) -> None:
     """diffusers' own pipeline, whose defaults are the paper's settings."""
-    from PIL import Image
-
     image_to_image(folder)("A red circle.", Image.open(photo)).images[0].save(out)
 
 

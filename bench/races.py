@@ -23,7 +23,7 @@ import evaluate
 import mnmt
 import rdegan
 from bench import peers, plain
-from support import demos, devices, encoders, files, moses, twins
+from support import devices, encoders, files, moses, twins
 
 ROOT = Path(__file__).parent.parent
 Job = Callable[[], object]
@@ -245,28 +245,24 @@ def conversion(options: Options, scratch: Path) -> Iterator[Race]:
     yield Race("the convert command, one photo", "a diffusers script", command, script)
 
 
-def dish_steps(cfg: rdegan.Config) -> Iterator[tuple[int, Job]]:
-    """A training step of each of RDEGAN's stages, on the drawn dishes."""
-    recipes = data.read_recipes(demos.folder("dishes"), 400)
-    labels = rdegan.derive_labels(rdegan.Reader(cfg), recipes)
-    pairs = rdegan.Pairs(rdegan.Inputs(cfg, labels, encoders.Frozen({})), recipes)
-    model = rdegan.Model(cfg, labels, rdegan.Sizes())
-    devices.place(model)
-    for stage, size in {1: cfg.batch, 2: cfg.drawn}.items():
-        batch = pairs.batch(torch.arange(size))
-        optimisers = rdegan.make_optimisers(model, stage)
-        model.train(stage == 1)
-        yield stage, partial(rdegan.training_step, model, batch, stage, optimisers)
-
-
-def demo_steps(options: Options, scratch: Path) -> Iterator[Race]:
+def upsampling(options: Options, scratch: Path) -> Iterator[Race]:
     """RDEGAN has no reference code, so this only shows what its one twin is worth."""
-    for stage, step in dish_steps(rdegan.DEMO):
-        unfused = mock.patch.object(twins, "repeats_pixels", lambda layer: False)(step)
-        yield Race(f"a demo step of stage {stage}", "ours, literal upsampling", step, unfused)
+    cfg = rdegan.PAPER
+    generator = rdegan.MapGenerator(cfg, 512)
+    devices.place(generator)
+    meaning = torch.randn(2, cfg.width, device=devices.DEVICE)
+    S = torch.randn(2, 512, cfg.size // 4, cfg.size // 4, device=devices.DEVICE)
+
+    def there_and_back() -> None:
+        with devices.autocast():
+            images = generator(meaning, S)
+        images.sum().backward()
+
+    unfused = mock.patch.object(twins, "repeats_pixels", lambda layer: False)(there_and_back)
+    yield Race("paper's map generator", "ours, literal upsampling", there_and_back, unfused)
 
 
 GROUPS = {
     group.__name__: group
-    for group in (reading, scores, translator_steps, translation, conversion, demo_steps)
+    for group in (reading, scores, translator_steps, translation, conversion, upsampling)
 }

@@ -241,6 +241,7 @@ class Finder:
         path = self.folder / name
         if os.path.isfile(path):
             return path
+        name = name.strip('"')  # as Windows copies a path
         name = re.sub(r"#\d+$", "", name)  # Ambiguous COCO's names end in #id
         name = re.sub(r"^https?://.*/([^/?]+)(\?.*)?$", r"\1", name)  # saved from the web
         plain = Path(name.replace("\\", "/"))

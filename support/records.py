@@ -14,6 +14,7 @@ from . import files
 from .console import InputError, Row
 
 Located = tuple[str, object]  # where a record stands, for messages, and the record
+HeaderTest = Callable[[list[str]], object]  # true of the cells of a header
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json", ".jsonld")
 ENDINGS = (*JSON_ENDINGS, ".csv", ".tsv")
 MAX_VALUE = 128_000_000  # characters in one JSON value. A top-level array may be any length
@@ -92,9 +93,8 @@ def json_rows(path: Path) -> Iterator[Located]:
         raise InputError(f"{path}, record {number + 1}: not valid JSON ({reason})") from None
 
 
-def csv_rows(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -> Iterator[Located]:
+def csv_rows(path: Path, is_header: HeaderTest, wanted: str) -> Iterator[Located]:
     """The first line that `is_header` settles the separator. Lines above it are passed by."""
-    csv.field_size_limit(files.MAX_LINE)
     with files.reading(path) as file:
         lines = files.bounded_lines(file, path)
         above, separator, header = find_header(lines, is_header)
@@ -117,9 +117,8 @@ def csv_rows(path: Path, is_header: Callable[[list[str]], bool], wanted: str) ->
             raise InputError(f"{path}, line {above + rows.line_num}: {error}") from None
 
 
-def find_header(
-    lines: Iterator[str], is_header: Callable[[list[str]], bool]
-) -> tuple[int, str, list[str]]:
+def find_header(lines: Iterator[str], is_header: HeaderTest) -> tuple[int, str, list[str]]:
+    csv.field_size_limit(files.MAX_LINE)
     for number, line in zip(range(1, 101), lines):
         for separator in ",;\t|":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
@@ -128,10 +127,18 @@ def find_header(
     return 0, "", []
 
 
-def rows(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -> Iterator[Located]:
-    if files.plain_name(path).suffix in JSON_ENDINGS:
-        return json_rows(path)
-    return csv_rows(path, is_header, wanted)
+def has_header(path: Path, is_header: HeaderTest) -> bool:
+    with files.reading(path) as file:
+        *_, header = find_header(files.bounded_lines(file, path), is_header)
+    return bool(header)
+
+
+def is_json(path: Path) -> bool:
+    return files.plain_name(path).suffix in JSON_ENDINGS
+
+
+def rows(path: Path, is_header: HeaderTest, wanted: str) -> Iterator[Located]:
+    return json_rows(path) if is_json(path) else csv_rows(path, is_header, wanted)
 
 
 def simplified(name: str) -> str:

@@ -60,7 +60,7 @@ def test_finding_photos_by_name(tmp_path):
         (tmp_path / "a" / name).symlink_to(tmp_path)
     find = photos.Finder(tmp_path)
     assert len(photos.under(tmp_path)) == 3
-    assert find("B/X.jpg") == second
+    assert find("B/X.jpg") == find('"b/x.png"') == second
     assert find("1000268201.jpg") == flickr
     assert not find("c/x.png").exists()
     with refused(match="fits both"):
