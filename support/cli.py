@@ -30,7 +30,7 @@ OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "can't start n
 def run(doc: str | None, *commands: Command) -> None:
     """Run the command named on the command line, or else `train`."""
     gc.set_threshold(200_000)  # importing transformers otherwise spends a second on garbage
-    atexit.register(gc.freeze)  # and so does leaving
+    atexit.register(leave_garbage)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     args = [arg for arg in sys.argv[1:] if arg != "--json"]
@@ -53,6 +53,12 @@ def run(doc: str | None, *commands: Command) -> None:
     except KeyboardInterrupt:
         note("Interrupted. The same command resumes.")
         sys.exit(130)
+
+
+def leave_garbage() -> None:
+    """Saves half a second at exit. Triton would print two dozen lines about what was left."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def process_group() -> typing.ContextManager[None]:

@@ -36,6 +36,13 @@ def test_a_mistake_ends_in_one_line(run, module, args, message, tmp_path, monkey
         run(module, *args.split())
 
 
+def test_no_library_has_the_last_word(tmp_path):
+    command = [sys.executable, ROOT / "diffusion_images.py", "generate", "--text", "A dog."]
+    command += ["--model", tmp_path, "--out", tmp_path / "dog.png"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stderr.splitlines()[-1].startswith("error: cannot load the model")
+
+
 def test_ctrl_c_and_lack_of_memory_end_in_one_line(run, monkeypatch, capsys):
     def interrupt(*args):
         raise KeyboardInterrupt
