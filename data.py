@@ -788,10 +788,13 @@ def read_captions(path: Path, names: Path | None, src: str) -> Sentences:
     names = names or image_list(path)
     if names:
         lines, image_names = files.read_aligned(path, names)
-    elif records.is_json(path) or records.has_header(path, caption_columns):
+    elif records.is_json(path):
         return captions_in_table(path)
     else:
         (lines,) = files.read_aligned(path)
+        *_, header = records.find_header(iter(lines), caption_columns)
+        if header:
+            return captions_in_table(path)
         image_names = []
         if all(re.match(r"\S+\.\w+(#\d+)?\t", line) for line in lines if line):
             image_names = [line.partition("\t")[0] for line in lines]

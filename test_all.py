@@ -7,6 +7,7 @@ import gzip
 import itertools
 import json
 import math
+import os
 import random
 import re
 import shlex
@@ -422,6 +423,15 @@ def test_a_photos_name_is_never_scored_as_part_of_its_caption(tmp_path):
     assert (
         data.read_captions(write(tmp_path / "c.txt", "\n".join(lines)), None, "en").source == lines
     )
+
+
+def test_captions_from_a_pipe_lose_no_line():
+    lines = [f"Dog {number}." for number in range(2000)]
+    reader, writer = os.pipe()
+    with open(writer, "w") as pipe:
+        pipe.write("\n".join(lines))
+    with open(reader):
+        assert data.read_captions(Path(f"/dev/fd/{reader}"), None, "en").source == lines
 
 
 def test_clipscore_equals_the_models_own_logits(tiny_clip, few_scenes, run, tmp_path):

@@ -127,12 +127,6 @@ def find_header(lines: Iterator[str], is_header: HeaderTest) -> tuple[int, str, 
     return 0, "", []
 
 
-def has_header(path: Path, is_header: HeaderTest) -> bool:
-    with files.reading(path) as file:
-        *_, header = find_header(files.bounded_lines(file, path), is_header)
-    return bool(header)
-
-
 def is_json(path: Path) -> bool:
     return files.plain_name(path).suffix in JSON_ENDINGS
 
